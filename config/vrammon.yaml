@@ -1,0 +1,27 @@
+# vrammon's configuration. Every key is optional; those that are not commented out show their defaults.
+# Check it with `vrammon check-config`, and apply it with `systemctl reload vrammon`.
+
+listen: 127.0.0.1:10486 # /metrics and the page; or off
+
+thresholds:
+  warning: {above: 80%, for: 1s}
+  critical: {above: 90%, for: 1s} # idle models may be evicted from here on
+  host_floor: 1GiB # on an APU, less free RAM than this is critical at once
+
+eviction:
+  dry_run: false # true: decide and report, but unload nothing
+  min_idle: 10s
+
+# With no servers, vrammon only watches. `vrammon doctor` prints the lines for those that it finds.
+servers:
+#  - {kind: ollama, url: "http://127.0.0.1:11434"}
+#  - {kind: llama.cpp, url: "http://127.0.0.1:8080"}
+
+# The first match counts. The lowest priority goes first.
+models:
+#  - {match: "nomic-embed*", pinned: true}
+#  - {match: "qwen*", priority: 10}
+
+hooks:
+#  - {events: [critical], command: [/usr/local/bin/shed], repeat: 30s}
+#  - {events: [evicted, eviction_failed], webhook: "http://127.0.0.1:9000/gpu"}

@@ -1,0 +1,3 @@
+from vrammon.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""The command line. Each command is one file, which is imported only when it runs."""
+
+import sys
+from importlib import import_module
+from io import TextIOWrapper
+
+import click
+
+from vrammon.values.version import VERSION
+
+COMMANDS = (
+    "run",
+    "status",
+    "history",
+    "count",
+    "pick",
+    "make-room",
+    "exec",
+    "doctor",
+    "snapshot",
+    "check-config",
+    "demo",
+)
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = import_module(f"vrammon.cli.{cmd_name.replace('-', '_')}").command
+        return command
+
+
+@click.group("vrammon", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="vrammon", message="%(prog)s %(version)s")
+def main() -> None:
+    """Tell the truth about GPU memory, and make idle models give way before it runs out."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,21 @@
+import click
+
+from vrammon.cli.common import Here, json_option, print_json, remark, works_here
+from vrammon.launch import asking
+
+
+@click.command("status")
+@json_option
+@works_here(snapshots=True)
+def command(here: Here, as_json: bool) -> None:
+    """Show each GPU, who holds its memory, and who would go next."""
+    status = asking.status(here.files, here.settings, remark)
+    if as_json:
+        print_json(status)
+    else:
+        from vrammon.cli.screen import Screen
+        from vrammon.cli.status_view import show_status
+
+        show_status(Screen(), status)
+        if status.gpus and not status.daemon and here.files.is_live:
+            remark("No daemon is watching this machine, so this is one reading, and nothing is evicted.")

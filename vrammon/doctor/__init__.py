@@ -1,0 +1,1 @@
+"""Findings about the set-up, each with its remedy."""

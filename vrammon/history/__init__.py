@@ -1,0 +1,1 @@
+"""Receipts and state on disk. docs/operate.md describes both formats."""

@@ -1,0 +1,1 @@
+"""Runs the user's callbacks: commands, webhooks and Python functions."""

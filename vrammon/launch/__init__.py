@@ -1,0 +1,1 @@
+"""Counts and picks devices, and starts a command on them."""

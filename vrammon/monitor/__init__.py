@@ -1,0 +1,1 @@
+"""The loop: sample, ask the policy, carry out, verify, emit events."""

@@ -1,0 +1,1 @@
+"""Every decision, as pure code that is handed readings and the time."""

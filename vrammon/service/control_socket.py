@@ -1,0 +1,146 @@
+"""The Unix socket, through which commands ask and act. Its file permissions are its only guard."""
+
+import asyncio
+import fcntl
+import os
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from vrammon.control import messages
+from vrammon.control.messages import Ask, Done, Reply
+from vrammon.monitor.engine import Engine
+from vrammon.monitor.rooms import command_of
+from vrammon.plumbing.log import Trouble, log
+from vrammon.plumbing.tasks import Tasks
+from vrammon.values.reports import Status
+
+MAX_CONNECTIONS = 128
+PATIENCE_S = 5.0
+RETRY_S = 5.0
+FRESH_STATUS_S = 0.5
+
+
+class AlreadyRunning(Exception):
+    pass
+
+
+class ControlSocket:
+    def __init__(self, path: Path, engine: Engine, status: Callable[[], Status]) -> None:
+        self._path, self._engine, self._status = path, engine, status
+        self._held, self._tasks = ExitStack(), Tasks()
+        self._socket: socket.socket | None = None
+        self._server: asyncio.Server | None = None
+        self._connections = 0
+        self._trouble = Trouble("cannot open the control socket; trying again", "the control socket is open")
+
+    def claim(self) -> None:
+        """Before anything else starts: two daemons would each evict for the same shortage."""
+        try:
+            self._socket = self._bind()
+            self._trouble.report(None)
+        except BlockingIOError:
+            raise AlreadyRunning(f"another vrammon is already running on {self._path}") from None
+        except OSError as error:
+            self._trouble.report(f"{self._path}: {error.strerror or error}")
+
+    def serve(self) -> None:
+        self._tasks.start(self._serve())
+
+    async def stop_serving(self) -> None:
+        if self._server:
+            self._server.close()
+        await self._tasks.stop()
+
+    def release(self) -> None:
+        self._held.close()
+
+    def _bind(self) -> socket.socket:
+        with ExitStack() as stack:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            lock = os.open(f"{self._path}.lock", os.O_CREAT | os.O_RDWR, 0o600)
+            stack.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._path.is_socket():  # left by a daemon that was killed
+                self._path.unlink()
+            listening = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listening.bind(str(self._path))
+            stack.callback(self._path.unlink, missing_ok=True)
+            self._path.chmod(0o660)
+            listening.listen(MAX_CONNECTIONS)
+            self._held.enter_context(stack.pop_all())
+        return listening
+
+    async def _serve(self) -> None:
+        while self._socket is None:
+            await asyncio.sleep(RETRY_S)
+            with suppress(AlreadyRunning):
+                self.claim()
+        self._server = await asyncio.start_unix_server(self._accept, sock=self._socket, limit=messages.MAX_ASK_BYTES)
+        log.info("taking commands", socket=str(self._path))
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._tasks.start(self._converse(reader, writer))
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def send(reply: Reply) -> None:
+            if not writer.is_closing():
+                writer.write(msgspec.json.encode(reply) + b"\n")
+
+        self._connections += 1
+        try:
+            if self._connections > MAX_CONNECTIONS:
+                send(messages.Refused(f"more than {MAX_CONNECTIONS} commands are connected"))
+            else:
+                await self._take_request(reader, writer, send)
+            writer.close()
+            await asyncio.wait_for(writer.wait_closed(), PATIENCE_S)
+        except OSError:
+            pass  # it has gone, or is too slow
+        finally:
+            self._connections -= 1
+            if not writer.is_closing() or writer.transport.get_write_buffer_size():
+                writer.transport.abort()
+
+    async def _take_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, send: Callable[[Reply], None]
+    ) -> None:
+        try:
+            ask: Ask = msgspec.json.decode(await asyncio.wait_for(reader.readline(), PATIENCE_S), type=Ask)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            send(messages.Refused("the request is too large, or from another version of vrammon; restart the daemon"))
+            return
+        send(messages.Greeting(self._engine.files.root))
+        if ask.root != self._engine.files.root:
+            return
+        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        answering = self._tasks.start(self._answer(ask, struct.unpack("3i", credentials)[0], send))
+        hanging_up = self._tasks.start(_hang_up(reader))
+        # Nothing more is evicted for a caller who has given up.
+        await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
+        answering.cancel()
+        hanging_up.cancel()
+
+    async def _answer(self, ask: Ask, pid: int, send: Callable[[Reply], None]) -> None:
+        engine = self._engine
+        match ask:
+            case messages.AskStatus():
+                await engine.observer.refresh(scan_patience_s=FRESH_STATUS_S)
+                send(Done(status=self._status(), hidden_processes=engine.observer.holders.denied))
+            case messages.AskHistory():
+                send(Done(receipts=tuple(engine.store.receipts)))
+            case messages.AskRoom(request=request):
+                answer = await engine.rooms.grant(request, lambda text: send(messages.Progress(text)), command_of(pid))
+                send(Done(answer=answer))
+            case messages.EngineStarted():
+                engine.planner.promises.engine_started(command_of(pid))
+                send(Done())
+
+
+async def _hang_up(reader: asyncio.StreamReader) -> None:
+    with suppress(OSError):
+        await reader.read(1)

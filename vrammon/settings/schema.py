@@ -1,0 +1,147 @@
+"""The whole configuration."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct, field
+
+from vrammon.settings import entries, thresholds, units
+from vrammon.settings.entries import HookSettings, ModelRule, ServerSettings
+from vrammon.settings.section import ConfigError, Section, duration_between, one_of
+from vrammon.settings.thresholds import Thresholds, read_thresholds
+from vrammon.values.pci import pci_address
+from vrammon.values.text import printable
+
+__all__ = ["ConfigError", "Settings"]
+
+KEYS = (
+    *("listen", "expose_details", "interval", "pressure", "host_reserve", "state_dir", "control_socket"),
+    *("thresholds", "eviction", "servers", "models", "hooks", "gpus"),
+)
+EVICTION_KEYS = ("dry_run", "when", "min_idle", "settle", "restore_after")
+GPU_KEYS = ("ignore", "unified", "pool", "thresholds")
+POOLS: tuple[Literal["vram", "gtt"], ...] = ("vram", "gtt")
+MAX_SERVERS, MAX_MODEL_RULES, MAX_HOOKS = 32, 1000, 64
+
+
+class Eviction(Struct, frozen=True, kw_only=True):
+    dry_run: bool = False
+    when: Literal["contended", "always"] = "contended"
+    min_idle_s: float = 10.0
+    settle_s: float = 15.0
+    restore_after_s: float = 300.0
+
+
+class GpuSettings(Struct, frozen=True, kw_only=True):
+    ignore: bool = False
+    unified: bool | None = None
+    pool: Literal["vram", "gtt"] | None = None
+    thresholds: Thresholds | None = None
+
+
+NO_OVERRIDES = GpuSettings()
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """`Settings()` holds the defaults; `load` and `from_dict` take the documented keys. The fields are private."""
+
+    listen: tuple[str, int] | None = (units.LOOPBACK, 10486)
+    expose_details: bool = False
+    interval_s: float = 1.0
+    pressure: Literal["auto", "combined"] = "auto"
+    host_reserve: int = 0
+    state_dir: Path | None = None
+    control_socket: Path | None = None
+    thresholds: Thresholds = Thresholds()
+    eviction: Eviction = Eviction()
+    servers: tuple[ServerSettings, ...] = ()
+    models: tuple[ModelRule, ...] = ()
+    hooks: tuple[HookSettings, ...] = ()
+    gpus: dict[str, GpuSettings] = field(default_factory=dict)
+
+    @staticmethod
+    def load(path: str | PathLike[str]) -> "Settings":
+        """Read a YAML file. Raises ValueError with the file, the key and what would be right."""
+        from vrammon.settings.document import MAX_BYTES, read_document
+
+        try:
+            with open(path, "rb") as file:
+                return _read(Section(read_document(file.read(MAX_BYTES + 1)), "", KEYS, Path(path).absolute().parent))
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}") from None
+        except ValueError as error:
+            raise ConfigError(printable(f"{path}: {error}")) from None
+
+    @staticmethod
+    def from_dict(values: Mapping[str, object]) -> "Settings":
+        """Take what the YAML file would hold. Raises ValueError with the key and what would be right."""
+        return _read(Section(values, "", KEYS, Path.cwd()))
+
+
+def overrides_for(settings: Settings, gpu: str) -> GpuSettings:
+    return settings.gpus.get(gpu, NO_OVERRIDES)
+
+
+def thresholds_for(settings: Settings, gpu: str) -> Thresholds:
+    return overrides_for(settings, gpu).thresholds or settings.thresholds
+
+
+def _read(top: Section) -> Settings:
+    default = Settings()
+    shared_thresholds = top.section("thresholds", thresholds.KEYS)
+    return Settings(
+        listen=top.get("listen", units.listen_address, default.listen),
+        expose_details=top.get("expose_details", units.flag, default.expose_details),
+        interval_s=top.get("interval", duration_between("10ms", "5m"), default.interval_s),
+        pressure=top.get("pressure", one_of("auto", "combined"), default.pressure),
+        host_reserve=top.get("host_reserve", units.size, default.host_reserve),
+        state_dir=top.file("state_dir"),
+        control_socket=top.file("control_socket"),
+        thresholds=read_thresholds(shared_thresholds),
+        eviction=_read_eviction(top.section("eviction", EVICTION_KEYS)),
+        servers=_read_servers(top),
+        models=tuple(map(entries.read_model, top.sections("models", entries.MODEL_KEYS, MAX_MODEL_RULES))),
+        hooks=tuple(map(entries.read_hook, top.sections("hooks", entries.HOOK_KEYS, MAX_HOOKS))),
+        gpus=_read_gpus(top.section("gpus", None), shared_thresholds),
+    )
+
+
+def _read_eviction(section: Section) -> Eviction:
+    default = Eviction()
+    return Eviction(
+        dry_run=section.get("dry_run", units.flag, default.dry_run),
+        when=section.get("when", one_of("contended", "always"), default.when),
+        min_idle_s=section.get("min_idle", duration_between("0s", "7d"), default.min_idle_s),
+        settle_s=section.get("settle", duration_between("100ms", "10m"), default.settle_s),
+        restore_after_s=section.get("restore_after", duration_between("0s", "365d"), default.restore_after_s),
+    )
+
+
+def _read_servers(top: Section) -> tuple[ServerSettings, ...]:
+    servers: dict[str, ServerSettings] = {}
+    for entry in top.sections("servers", None, MAX_SERVERS):
+        server = entries.read_server(entry)
+        if server.name in servers:
+            raise entry.error("name", f"two servers are called {server.name!r}; give each its own `name`")
+        if server.url and any(server.url == other.url for other in servers.values()):
+            raise entry.error("url", "another server has the same URL; list each server once")
+        servers[server.name] = server
+    return tuple(servers.values())
+
+
+def _read_gpus(section: Section, shared_thresholds: Section) -> dict[str, GpuSettings]:
+    gpus: dict[str, GpuSettings] = {}
+    for key in section.values:
+        gpu, entry = section.parsed(key, key, pci_address), section.section(key, GPU_KEYS)
+        if gpu in gpus:
+            raise section.error(key, f"{gpu} is given twice; keep one")
+        own_thresholds = entry.section("thresholds", thresholds.KEYS)
+        gpus[gpu] = GpuSettings(
+            ignore=entry.get("ignore", units.flag, False),
+            unified=entry.get("unified", units.flag, None),
+            pool=entry.get("pool", one_of(*POOLS), None),
+            thresholds=read_thresholds(shared_thresholds, own_thresholds) if own_thresholds.values else None,
+        )
+    return gpus

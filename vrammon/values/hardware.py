@@ -1,0 +1,91 @@
+"""What is read from the machine, and what is computed from it."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Vendor = Literal["amd", "nvidia"]
+State = Literal["active", "asleep", "unreadable"]
+Limit = Literal["vram", "gtt", "host"]
+Level = Literal["ok", "warning", "critical", "emergency", "unknown"]
+
+
+class Pool(Struct, frozen=True):
+    used: int | None
+    size: int | None
+
+
+class Partition(Struct, frozen=True):
+    """One device as HIP or CUDA sees it. Most cards have one."""
+
+    ordinal: int
+    uuid: str | None = None
+    shares: int = 1  # how many such partitions divide the card
+    size: int | None = None
+    permitted: bool = True  # this user may open its device nodes
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """A PCI function bound to amdgpu or nvidia."""
+
+    id: str
+    vendor: Vendor
+    name: str
+    gfx: str | None = None
+    unified: bool | None = None
+    evidence: str = ""  # how `unified` was settled
+    partitions: tuple[Partition, ...] | None = None  # None: there is no KFD to ask
+    kfd_ids: tuple[int, ...] = ()
+    mig: bool = False
+    lost: bool = False
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    total: int
+    available: int
+    gpu_reclaim: int | None = None  # None on kernels that do not show the driver's page pool
+    cma_total: int = 0
+    cma_free: int = 0
+
+
+class Reading(Struct, frozen=True, kw_only=True):
+    card: Card
+    at: float  # monotonic
+    state: State = "active"
+    vram: Pool | None = None
+    gtt: Pool | None = None
+    reserved: int = 0  # what NVIDIA's driver keeps from CUDA
+    cause: str | None = None  # why figures are missing
+
+
+class Measure(Reading, frozen=True, kw_only=True):
+    """A reading with its pressure."""
+
+    combined: float | None = None
+    pressure: float | None = None
+    available: int | None = None
+    limit: Limit | None = None
+    pool: int = 0  # size of the pool that the GPU works in
+    span: int = 0  # how much of it can be had now: used plus available
+    used: int | None = None  # the bytes that holders share
+    hidden_page_pool: bool = False  # freed GTT may stay out of MemAvailable
+
+
+class Held(Struct, frozen=True):
+    """One process's memory on one GPU."""
+
+    vram: int | None
+    gtt: int = 0
+
+
+class Process(Struct, frozen=True, kw_only=True):
+    pid: int
+    name: str
+    held: dict[str, Held] = field(default_factory=dict)  # by GPU id
+    unit: str | None = None
+    container: str | None = None
+    ancestors: tuple[int, ...] = ()
+    ports: frozenset[int] = frozenset()  # that it or an ancestor serves
+    kind: str | None = None  # the inference server that it is, or is part of
+    kind_ports: frozenset[int] = frozenset()  # that this server's main process serves
+    weights: str | None = None  # the file name given to --model

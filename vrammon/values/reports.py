@@ -1,0 +1,103 @@
+"""What vrammon tells: statuses and events. Their JSON is a public interface."""
+
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec import Struct, field, structs
+
+from vrammon.values.hardware import Level, Limit, Pool, State, Vendor
+
+Outcome = Literal["freed", "no_effect", "failed", "dry_run"]
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+class Holder(Struct, frozen=True, kw_only=True):
+    name: str
+    server: str | None = None
+    pid: int | None = None
+    bytes: int | None = None
+    unit: str | None = None
+    container: str | None = None
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    """Whether a model goes next, and why or why not."""
+
+    server: str
+    name: str
+    bytes: int | None
+    next: bool = False
+    reason: str
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    """One GPU at one moment. None is unknown, or does not apply."""
+
+    id: str
+    vendor: Vendor
+    name: str
+    gfx: str | None
+    unified: bool | None
+    state: State
+    ordinals: tuple[int, ...] | None
+    vram: Pool | None
+    gtt: Pool | None
+    combined: float | None
+    pressure: float | None
+    available: int | None
+    limit: Limit | None
+    level: Level
+    contended: bool | None
+    cause: str | None = None
+    thresholds: dict[str, float] = field(default_factory=dict)
+    holders: tuple[Holder, ...] = ()
+    unowned: int | None = None
+    evictable: int | None = None
+    models: tuple[Verdict, ...] = ()
+
+
+class ServerState(Struct, frozen=True, kw_only=True):
+    name: str
+    kind: str
+    up: bool | None  # None before its first answer
+    cause: str | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    gpus: tuple[Gpu, ...]
+    servers: tuple[ServerState, ...] = ()
+    unplaced: tuple[Verdict, ...] = ()  # models on none of these GPUs
+    time: str = field(default_factory=timestamp)
+    daemon: bool = False
+    dry_run: bool = False
+    simulated: bool = False
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """A change of level, an eviction or a restore. An eviction's event is also its receipt."""
+
+    event: str
+    time: str
+    gpu: str
+    level: Level
+    previous_level: Level | None
+    pressure: float | None
+    available: int | None
+    contended: bool | None
+    server: str | None = None
+    model: str | None = None
+    outcome: Outcome | None = None
+    expected_bytes: int | None = None
+    freed_bytes: int | None = None
+    reason: str | None = None
+
+
+EVICTION_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason")
+
+
+def event_fields(event: Event) -> dict[str, object]:
+    fields = structs.asdict(event)
+    return fields if event.server else {name: value for name, value in fields.items() if name not in EVICTION_FIELDS}
