@@ -1,0 +1,59 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.machines import Card
+from tests.support.product import Product
+from tests.support.standins import StandIns
+from vrammon.simulation.machine import SimulatedMachine
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.real_servers"]
+
+
+@pytest.fixture
+def folder():
+    """Short, because a socket's path is limited to 107 bytes."""
+    with tempfile.TemporaryDirectory(prefix="vm-") as name:
+        yield Path(name)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, folder):
+    for name in list(os.environ):
+        if name.endswith("_VISIBLE_DEVICES") or name in ("NOTIFY_SOCKET", "STATE_DIRECTORY", "RUNTIME_DIRECTORY"):
+            monkeypatch.delenv(name)
+    (folder / "vrammon.yaml").touch()
+    monkeypatch.setenv("VRAMMON_CONFIG", str(folder / "vrammon.yaml"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder / "run"))
+    monkeypatch.setenv("PATH", f"{folder / 'bin'}:{os.environ['PATH']}")
+
+
+@pytest.fixture
+def machine(folder):
+    return SimulatedMachine(folder / "root")
+
+
+@pytest.fixture
+def card(machine):
+    return Card(machine)
+
+
+@pytest.fixture
+def product(folder, machine):
+    with Product(folder, machine.root) as product:
+        yield product
+
+
+@pytest.fixture
+def standins():
+    with StandIns() as standins:
+        yield standins

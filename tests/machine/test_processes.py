@@ -1,0 +1,173 @@
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.machines import DGPU, add_discrete, gib
+from tests.support.standins import Webhook
+from vrammon.machine import nvidia
+from vrammon.machine.discovery import discover
+from vrammon.machine.fdinfo import parse_client
+from vrammon.machine.files import Files
+from vrammon.machine.lineage import Lineages
+from vrammon.machine.processes import KFD_PROCESSES, Scanner
+from vrammon.machine.survey import survey
+from vrammon.settings import Settings
+from vrammon.values.hardware import Held
+from vrammon.values.text import GIB
+
+CLIENT = f"drm-driver:\tamdgpu\ndrm-pdev:\t{DGPU}\ndrm-client-id:\t7\n"
+
+
+class Guarded(Files):
+    """Tests may run as root, whom no permission stops."""
+
+    def __init__(self, root, *denied):
+        super().__init__(root)
+        self.denied, self.reads = denied, []
+
+    def names(self, path):
+        if path in self.denied:
+            raise PermissionError
+        return super().names(path)
+
+    def read(self, path):
+        self.reads.append(path)
+        return super().read(path)
+
+
+def scan(files, scanner=None, thorough=True):
+    return (scanner or Scanner(files)).scan(discover(files, Settings()), [], thorough=thorough)
+
+
+def held(found):
+    return {process.pid: process.held[DGPU] for process in found.processes}
+
+
+@pytest.fixture(autouse=True)
+def one_card(machine):
+    add_discrete(machine)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("drm-memory-vram:\t2 KiB\ndrm-memory-gtt: \t3 KiB", Held(2048, 3072)),
+        ("drm-resident-vram:\t2 MiB\ndrm-resident-gtt:\t100\ndrm-memory-vram:\t2048 KiB", Held(2**21, 100)),
+        ("drm-total-vram:\t9 MiB\ndrm-shared-vram:\t9 MiB\ndrm-resident-vram:\t0", Held(0, 0)),
+    ],
+)
+def test_old_and_new_keys_in_every_unit_are_read_and_never_added(lines, expected):
+    assert parse_client(CLIENT + lines).held == expected
+
+
+def test_a_client_counts_once_across_descriptors_and_processes(machine):
+    for pid, fd in ((10, 5), (10, 6), (11, 5)):
+        machine.add_process(pid, "forked")
+        machine.put(f"proc/{pid}/fdinfo/{fd}", CLIENT + "drm-resident-vram:\t1 MiB")
+        machine.link(f"proc/{pid}/fd/{fd}", "/dev/dri/renderD128")
+    assert held(scan(Files(machine.root))) == {10: Held(2**20)}
+
+
+def test_kfd_fills_in_only_where_fdinfo_is_denied(machine):
+    for pid in (10, 11, 12):
+        machine.add_process(pid, "rocm", {DGPU: gib(2, 0)})
+        machine.put(f"{KFD_PROCESSES}/{pid}/vram_1001", GIB)
+    found = scan(Guarded(machine.root, "proc/11/fd", "proc/12/fd", "proc/12/fdinfo"))
+    assert (held(found), found.denied) == ({10: Held(2 * GIB), 11: Held(2 * GIB), 12: Held(GIB)}, 1)
+
+
+def test_intels_xe_is_not_woken_by_reading_its_fdinfo(machine):
+    machine.add_process(10, "desktop", {DGPU: gib(1, 0)})
+    machine.link("sys/class/drm/renderD128/device/driver", "../xe")
+    files = Guarded(machine.root)
+    scan(files)
+    assert not [path for path in files.reads if "fdinfo" in path]
+
+
+def test_a_quick_scan_looks_only_at_holders_and_newcomers(machine):
+    files, scanner = Files(machine.root), Scanner(Files(machine.root))
+    machine.add_process(10, "old")
+    machine.add_process(11, "holder", {DGPU: gib(1, 0)})
+    scan(files, scanner)
+    for pid in (10, 11, 12):
+        machine.add_process(pid, "any", {DGPU: gib(2, 0)})
+    assert held(scan(files, scanner, thorough=False)) == {11: Held(2 * GIB), 12: Held(2 * GIB)}
+    assert list(held(scan(files, scanner))) == [10, 11, 12]
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "unit", "container"),
+    [
+        ("/system.slice/ollama.service", "ollama.service", None),
+        ("/user.slice/user-1000.slice/user@1000.service/app.slice/game.scope", "game.scope", None),
+        (f"/system.slice/docker-{'ab' * 32}.scope", None, "ab" * 6),
+        (f"/kubepods/burstable/pod1/{'cd' * 32}", None, "cd" * 6),
+        ("/lxc.payload.llm/system.slice/ollama.service", None, "llm"),
+        ("/", None, None),
+    ],
+)
+def test_a_holders_unit_or_container_is_named(machine, cgroup, unit, container):
+    machine.add_process(10, "a) b (c", cgroup=cgroup)
+    process = Lineages(Files(machine.root)).describe(10)
+    assert (process.name, process.unit, process.container) == ("a) b (c", unit, container)
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "kind"),
+    [
+        (["ollama", "serve"], ["llama-server", "--port", "4"], "ollama"),
+        (["lemond"], ["llama-server"], "lemonade"),
+        (["bash"], ["llama-server"], "llama.cpp"),
+        (["python3", "/venv/bin/vllm", "serve"], ["VLLM::EngineCor"], "vllm"),
+        (["bash"], ["python", "/opt/ComfyUI/main.py"], "comfyui"),
+        (["bash"], ["python", "main.py"], None),
+        (["bash"], ["ollama", "run", "qwen"], None),
+    ],
+)
+def test_a_process_belongs_to_its_outermost_server(machine, parent, child, kind):
+    machine.add_process(10, parent[0], arguments=parent[1:])
+    machine.add_process(11, child[0], arguments=child[1:], parent=10)
+    assert Lineages(Files(machine.root)).describe(11).kind == kind
+
+
+def test_a_real_listening_socket_is_found(standins):
+
+    server = standins.start(Webhook)
+    assert server.port in Lineages(Files()).describe(os.getpid()).ports
+
+
+PIECES = st.sampled_from(
+    [
+        CLIENT,
+        "drm-resident-vram:",
+        "MemTotal: ",
+        "MemAvailable: ",
+        " kB",
+        "simd_count ",
+        "location_id ",
+        DGPU,
+        ", ",
+        "\n",
+    ]
+)
+NOISE = st.lists(PIECES | st.text(max_size=4) | st.integers(-1, 2**70).map(str), max_size=16).map("".join)
+
+
+@given(NOISE)
+def test_no_text_in_any_file_breaks_a_reader(machine, text):
+    machine.add_process(10, "holder", {DGPU: gib(1, 0)})
+
+    class Noisy(Files):
+        def read(self, path):
+            return super().read(path) if path.endswith(("class", "vendor")) else text
+
+    assert len(survey(Noisy(machine.root), Settings()).readings) == 1
+    assert all(process.held[DGPU].vram >= 0 for process in scan(Noisy(machine.root)).processes)
+
+
+@given(NOISE)
+def test_no_output_of_nvidia_smi_breaks_its_parsers(text):
+    assert nvidia.Answers().feed(text, {DGPU}) in (DGPU, None)
+    assert all(app.pid > 0 for app in nvidia.parse_apps(text))

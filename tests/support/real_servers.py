@@ -1,0 +1,158 @@
+"""A real Ollama and a real llama.cpp router, on the CPU. A simulated GPU's counter follows their runners' RSS."""
+
+import hashlib
+import json
+import os
+import signal
+import subprocess
+import threading
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.machines import DGPU
+from tests.support.product import OPENER, http
+from tests.support.waiting import eventually, free_port, program
+from vrammon.values.text import GIB
+
+MODEL_MIB = 200
+CARD_GIB = 4
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    from tests.support.make_gguf import write
+
+    folder = tmp_path_factory.mktemp("weights")
+    for seed, name in enumerate(("first", "second")):
+        write(str(folder / f"{name}.gguf"), MODEL_MIB, seed, embedding=False)
+    return folder
+
+
+@contextmanager
+def serving(argv, environment, url, log):
+    with log.open("w") as file:
+        process = subprocess.Popen(argv, env=os.environ | environment, stdout=file, stderr=file, start_new_session=True)
+    try:
+        eventually(lambda: http(url)[0] == 200)
+        yield process
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+class RealServer:
+    def __init__(self, kind, url, process):
+        self.entry, self.url, self.process = {"kind": kind, "url": url}, url, process
+
+    def ask(self, path, body=None):
+        status, text = http(self.url + path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def runners(self):
+        """The RSS of each child, by pid."""
+        sizes = {}
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                fields = stat.read_text().rpartition(")")[2].split()
+                if int(fields[1]) == self.process.pid:
+                    sizes[int(stat.parent.name)] = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+        return sizes
+
+
+class RealOllama(RealServer):
+    def use(self, name):
+        self.ask("/api/generate", {"model": name, "prompt": "a", "stream": False, "options": {"num_predict": 1}})
+
+    def loaded(self):
+        return sorted(model["name"] for model in self.ask("/api/ps")["models"])
+
+
+class RealRouter(RealServer):
+    def use(self, name):
+        self.ask("/models/load", {"model": name})
+        eventually(lambda: name in self.loaded())
+
+    def loaded(self):
+        return sorted(model["id"] for model in self.ask("/models")["data"] if model["status"]["value"] == "loaded")
+
+    def stream(self, name, tokens):
+        body = {"model": name, "prompt": "a", "n_predict": tokens, "stream": True}
+        return OPENER.open(urllib.request.Request(f"{self.url}/completion", json.dumps(body).encode()), timeout=120)
+
+
+@pytest.fixture
+def ollama(folder, weights):
+    port = free_port()
+    environment = {
+        "HOME": str(folder),
+        "OLLAMA_MODELS": str(folder / "ollama"),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+        "OLLAMA_MAX_LOADED_MODELS": "4",
+    }
+    url = f"http://127.0.0.1:{port}"
+    with serving([program("ollama"), "serve"], environment, url, folder / "ollama.log") as process:
+        server = RealOllama("ollama", url, process)
+        for file in weights.glob("*.gguf"):
+            digest = hashlib.sha256(file.read_bytes()).hexdigest()
+            (folder / f"ollama/blobs/sha256-{digest}").symlink_to(file)
+            parameters = {"num_thread": 1, "num_gpu": 0}
+            model = {"model": file.stem, "files": {file.name: f"sha256:{digest}"}, "parameters": parameters}
+            server.ask("/api/create", model | {"stream": False})
+        yield server
+
+
+@pytest.fixture
+def router(folder, weights):
+    port = free_port()
+    argv = [program("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--models-dir", str(weights)]
+    argv += ["--offline", "--no-mmap", "-t", "1", "-c", "1024"]
+    url = f"http://127.0.0.1:{port}"
+    with serving(argv, {"LLAMA_CACHE": str(folder / "cache")}, f"{url}/models", folder / "router.log") as process:
+        yield RealRouter("llama.cpp", url, process)
+
+
+class RssGpu:
+    """A simulated APU limited by host RAM, where models on the CPU count. Its GTT is the runners' RSS and `other`."""
+
+    def __init__(self, machine):
+        self.machine, self.servers, self.other = machine, [], 0
+        self.size = CARD_GIB * GIB
+        machine.add_amd(DGPU, 0x1586, 110501, (0, GIB // 2), (0, 2 * self.size))
+        self._stop, self._lock = threading.Event(), threading.Lock()
+        self.update()
+        self._thread = threading.Thread(target=self._follow)
+        self._thread.start()
+
+    def models_rss(self):
+        return sum(size for server in self.servers for size in server.runners().values())
+
+    def leave(self, available):
+        """Another program takes all but this."""
+        self.other = self.size - self.models_rss() - available
+        self.update()
+
+    def update(self):
+        with self._lock:
+            used = self.models_rss() + self.other
+            self.machine.set_used(DGPU, "gtt", used)
+            self.machine.set_host(self.size, max(0, self.size - used), GPUReclaim=0)
+
+    def close(self):
+        self._stop.set()
+        self._thread.join()
+
+    def _follow(self):
+        while not self._stop.wait(0.05):
+            self.update()
+
+
+@pytest.fixture
+def rss_gpu(machine):
+    gpu = RssGpu(machine)
+    yield gpu
+    gpu.close()
