@@ -75,7 +75,8 @@ def show_receipt(screen: Screen, receipt: Event) -> None:
         "no_effect": ("freed nothing", "yellow"),
         "dry_run": ("dry run", "dim"),
     }.get(receipt.outcome or "", ("failed", "red"))
-    screen.line(f"{when}  ", (receipt.model or "", "bold"), (f"  {receipt.server}", "dim"), right=outcome)
+    screen.line(f"{when}  ", (receipt.server or "", "dim"), right=outcome)
+    screen.paragraph(receipt.model or "", 2, "bold")
     screen.paragraph(f"{receipt.gpu}: {receipt.reason}. Expected: {expected}.", 2)
 
 

@@ -68,9 +68,12 @@ def _work_here(files: Files, settings: Settings, state_dir: Path | None, work: C
     import asyncio
 
     from vrammon.monitor.engine import Engine
+    from vrammon.plumbing.threads import THREADS
 
     async def with_engine() -> T:
         async with Engine(files, settings, state_dir, watching=False) as engine:
             return await work(engine)
 
-    return asyncio.run(with_engine())
+    result = asyncio.run(with_engine())
+    THREADS.retire_idle()
+    return result

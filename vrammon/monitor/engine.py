@@ -104,6 +104,8 @@ class Engine:
                 await self.observer.sample()
                 self.rooms.forget_ended_commands()
                 self.evictor.consider()
+                if not self.rooms.is_making_room:
+                    self.evictor.consider_restoring()
                 self._save()
                 self.after_sample()
                 for watch in self.planner.watches.values():

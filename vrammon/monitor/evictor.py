@@ -51,7 +51,9 @@ class Evictor:
                     self.tasks.start(self._relieve(gpu, decision.victim))
                 else:
                     self._explain(gpu, decision)
-        eviction = self._planner.settings.eviction
+
+    def consider_restoring(self) -> None:
+        eviction, now = self._planner.settings.eviction, time.monotonic()
         if not self._restoring and not self._planner.promises:
             for sleeper in self._planner.sleepers.due(eviction.restore_after_s, now):
                 if member := self._observer.fleet.members.get(sleeper.server):

@@ -36,9 +36,13 @@ def refusal(request: Request, rooms: dict[str, Room], planner: Planner) -> tuple
     return tuple(lines)
 
 
+def _amount(size: int | None) -> str:
+    return "(size unknown)" if size is None else size_text(size)
+
+
 def _holders(gpu: str, planner: Planner) -> list[str]:
     holders, unowned = planner.ownership.holders_of(planner.watches[gpu].gpu)
-    parts = [f"{holder.name} {size_text(holder.bytes)}" for holder in holders[:MOST_NAMED]]
+    parts = [f"{holder.name} {_amount(holder.bytes)}" for holder in holders[:MOST_NAMED]]
     if others := holders[MOST_NAMED:]:
         parts.append(f"{len(others)} more {size_text(sum(holder.bytes or 0 for holder in others))}")
     if unowned:

@@ -35,6 +35,10 @@ class Rooms:
         self._observer, self._planner, self._evictor = observer, observer.planner, evictor
         self._turn = asyncio.Lock()
 
+    @property
+    def is_making_room(self) -> bool:
+        return self._turn.locked()
+
     def forget_ended_commands(self) -> None:
         if promises := self._planner.promises:
             running = [command for command in promises.commands() if command_of(command.pid) == command]

@@ -15,6 +15,10 @@ T = TypeVar("T")
 IDLE_EXIT_S = 30.0
 
 
+def _retire() -> threading.Thread:
+    return threading.current_thread()
+
+
 class DaemonThreads(Executor):
     """Gives each call an idle thread or a new one. Callers bound the calls that they have in flight."""
 
@@ -29,13 +33,25 @@ class DaemonThreads(Executor):
         self._jobs.put((future, partial(fn, *args, **kwargs)))
         return future
 
+    def retire_idle(self) -> None:
+        """For a process that is about to block signals, which an idle thread would otherwise receive."""
+        while self._idle.acquire(blocking=False):
+            leaving: Future[threading.Thread] = Future()
+            self._jobs.put((leaving, _retire))
+            leaving.result().join()
+
     def _work(self) -> None:
         while True:
             try:
-                self._run(*self._jobs.get(timeout=IDLE_EXIT_S))
+                future, call = self._jobs.get(timeout=IDLE_EXIT_S)
             except Empty:
                 if self._idle.acquire(blocking=False):
-                    return
+                    return None
+                continue
+            if call is _retire:
+                return future.set_result(call())
+            self._run(future, call)
+            del future, call  # an idle thread must not keep its last result alive
 
     def _run(self, future: Future[Any], call: Callable[[], Any]) -> None:
         if not future.set_running_or_notify_cancel():

@@ -86,7 +86,7 @@ class Planner:
                 changes.append(Change(gpu.card.id, watch.announced))
                 watch.announced = watch.level
         self.promises.see_gpus(gpus)
-        self.sleepers.see_gpus(self.watches, now)
+        self.sleepers.see_gpus({gpu: watch for gpu, watch in self.watches.items() if not self.is_settling(gpu)}, now)
         self._resume_notes()
         return changes
 
@@ -96,7 +96,7 @@ class Planner:
         if self._lists.get(server.name) != (server, models or ()):
             self._lists[server.name] = server, models or ()
             self._join()
-        for load in loads:
+        for load in loads if self._watching else ():  # to a single look, every model is new
             self._unlisted_runners.pop(server.name, None)
             resident = self.ownership.residents[load.key]
             for gpu, watch in self.watches.items():

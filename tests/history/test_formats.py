@@ -1,0 +1,68 @@
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import structs
+
+from vrammon.history import formats
+from vrammon.values.reports import Event
+from vrammon.values.saved import Command, Note, Saved, Sleeper
+
+# Format 1, as it was released. These two texts must open in every later version.
+RECEIPT_1 = (
+    '{"format":1,"event":"evicted","time":"2026-12-25T17:40:52.120Z","gpu":"0000:c5:00.0","level":"critical",'
+    '"previous_level":"critical","pressure":0.93,"available":8,"contended":true,"server":"ollama","model":"qwen3:32b",'
+    '"outcome":"freed","expected_bytes":22,"freed_bytes":21,"reason":"critical"}\n'
+)
+STATE_1 = (
+    '{"format":1,"boot_id":"b","models":[["ollama","m"]],"notes":{"0000:03:00.0":{"available":5,"spilled":1}},'
+    '"sleepers":[{"server":"vllm","model":"v","bytes":{"0000:03:00.0":9}}],"commands":[{"pid":7,"started":8}]}\n'
+)
+RECEIPT = Event(
+    event="evicted",
+    time="2026-12-25T17:40:52.120Z",
+    gpu="0000:c5:00.0",
+    level="critical",
+    previous_level="critical",
+    pressure=0.93,
+    available=8,
+    contended=True,
+    server="ollama",
+    model="qwen3:32b",
+    outcome="freed",
+    expected_bytes=22,
+    freed_bytes=21,
+    reason="critical",
+)
+
+
+def test_format_1_opens_whole(folder):
+    (folder / "history.jsonl").write_text(RECEIPT_1)
+    (folder / "state.json").write_text(STATE_1)
+    assert formats.read_receipts(folder) == [RECEIPT]
+    assert formats.read_state(folder) == Saved(
+        boot_id="b",
+        models=frozenset({("ollama", "m")}),
+        notes={"0000:03:00.0": Note(5, 1)},
+        sleepers=(Sleeper("vllm", "v", {"0000:03:00.0": 9}),),
+        commands=(Command(7, 8),),
+    )
+
+
+@given(st.integers(0, len(RECEIPT_1) - 2), st.binary(max_size=4))
+def test_a_write_cut_anywhere_loses_only_itself(folder, length, rubbish):
+    (folder / "history.jsonl").write_bytes((RECEIPT_1 + RECEIPT_1[:length]).encode() + b"\0" + rubbish)
+    later = structs.replace(RECEIPT, model="later\n\u2028")
+    formats.append_receipt(folder, later)
+    assert formats.read_receipts(folder) == [RECEIPT, later]
+
+
+def test_a_line_of_a_later_format_is_skipped_and_kept(folder):
+    (folder / "history.jsonl").write_text(RECEIPT_1.replace('"format":1', '"format":2'))
+    formats.append_receipt(folder, RECEIPT)
+    assert formats.read_receipts(folder) == [RECEIPT] and '"format":2' in (folder / "history.jsonl").read_text()
+
+
+def test_the_file_is_bounded_and_keeps_the_latest(folder):
+    (folder / "history.jsonl").write_text(RECEIPT_1 * (formats.MAX_FILE_BYTES // len(RECEIPT_1)))
+    formats.append_receipt(folder, structs.replace(RECEIPT, model="newest"))
+    assert len((folder / "history.jsonl").read_text().splitlines()) == formats.KEPT_RECEIPTS
+    assert formats.read_receipts(folder)[-1].model == "newest"
