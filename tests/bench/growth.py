@@ -1,0 +1,152 @@
+"""Whether cost grows with the machine's size, or with time."""
+
+import asyncio
+import gc
+import itertools
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+from prometheus_client import generate_latest
+
+from tests.bench.rig import Row, add_cards, bench_machine, own_places, resident_mib
+from tests.support.machines import Card
+from tests.support.waiting import free_port, soon
+from vrammon.machine.files import Files
+from vrammon.machine.processes import Scanner
+from vrammon.monitor.collector import VrammonCollector
+from vrammon.monitor.engine import Engine
+from vrammon.servers.embedded import Embedded
+from vrammon.service.daemon import Daemon
+from vrammon.settings import Settings
+from vrammon.values.models import Model
+from vrammon.values.text import GIB
+
+SMALL, LARGE = (8, 20, 2000), (80, 200, 20_000)  # GPUs, models, processes
+NOISE = 1.2  # ten times the size may measure as twelve times the cost
+SAMPLES, SETTLED_AFTER = 1_000_000, 200_000
+
+
+class Models:
+    name = "simulated"
+
+    def __init__(self, card=None):
+        self.card, self.loaded = card, {}
+
+    async def models(self):
+        return list(self.loaded.values())
+
+    async def unload(self, name):
+        del self.loaded[name]
+        self.card.hold("model", 0)
+
+
+def scale():
+    small, large = (asyncio.run(_costs_ms(*size)) for size in (SMALL, LARGE))
+    for step in small:
+        factor = large[step] / small[step]
+        measured = f"{small[step]:.2f} ms to {large[step]:.1f} ms: {factor:.1f} times"
+        yield Row(f"Ten times the size: {step}", measured, "about 10 times", factor <= 10 * NOISE)
+
+
+async def _costs_ms(gpu_count, model_count, process_count):
+    with bench_machine() as (machine, _):
+        gpus, server = add_cards(machine, gpu_count), Models()
+        for pid in range(2000, 2000 + process_count - gpu_count):
+            if len(server.loaded) < model_count:
+                machine.add_process(pid, "runner", {gpus[pid % gpu_count]: (GIB, 0)})
+                server.loaded[pid] = Model(f"model{pid}", pid=pid)
+            else:
+                machine.link(f"proc/{pid}/fd/0", "/dev/null")
+        files, uses = Files(machine.root), itertools.count()
+        async with Engine(files, Settings(), None) as engine:
+            engine.observer.fleet.add(Embedded(server))
+            await soon(lambda: sum(len(gpu.models) for gpu in engine.status().gpus) == model_count)
+
+            async def list_models():
+                server.loaded[2000] = Model("model2000", pid=2000, last_used=next(uses))
+                await engine.observer.fleet.list_again(patiently=True)
+
+            async def scan():
+                Scanner(files).scan(engine.planner.cards, [], thorough=True)
+
+            async def scrape():
+                generate_latest(VrammonCollector(engine.figures))
+
+            steps = {
+                "a sample": engine.observer.sample,
+                "a list of models": list_models,
+                "a scan of every process": scan,
+                "a scrape": scrape,
+            }
+            return {name: min([await _cpu_ms(step) for _ in range(30)]) for name, step in steps.items()}
+
+
+async def _cpu_ms(step):
+    started = time.process_time()
+    await step()
+    return 1000 * (time.process_time() - started)
+
+
+def soak():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+        early, late, evictions, reloads = fresh_process.submit(_soak_here).result()
+    yield Row(f"{SAMPLES:,} samples", f"{evictions:,} evictions, {reloads:,} reloads")
+    for name, allowance in (("resident MiB", 2), ("descriptors", 0), ("threads", 2), ("series", 0)):
+        measured = f"{early[name]:.4g} to {late[name]:.4g}"
+        yield Row(f"  {name}, from sample {SETTLED_AFTER:,}", measured, "flat", late[name] <= early[name] + allowance)
+
+
+def _soak_here():
+    with bench_machine() as (machine, product):
+        return asyncio.run(_soak(machine, own_places(product)))
+
+
+async def _soak(machine, places):
+    card, closed_port = Card(machine), free_port()
+    server = Models(card)
+
+    def settings(round_number):
+        return Settings.from_dict(
+            places
+            | {
+                "listen": "127.0.0.1:0",
+                "thresholds": {"critical": {"for": 0}},
+                "eviction": {"min_idle": 0},
+                "servers": [{"kind": "ollama", "name": f"down{round_number}", "url": f"127.0.0.1:{closed_port}"}],
+                "hooks": [{"events": ["evicted"], "command": ["true", str(round_number)]}],
+            }
+        )
+
+    async def sample_until(check):
+        nonlocal samples
+        while not check():
+            await engine.observer.sample()
+            samples += 1
+
+    samples, rounds, early = 0, 0, None
+    async with Daemon(Files(machine.root), settings(0)) as daemon:
+        engine = daemon.engine
+        engine.observer.fleet.add(Embedded(server))
+        while samples < SAMPLES:
+            rounds += 1
+            card.hold("game", 0)
+            card.hold("model", 12)
+            server.loaded[f"model{rounds}"] = Model(f"model{rounds}", size=12 * GIB)
+            await daemon.reload(lambda number=rounds: settings(number))
+            await engine.observer.refresh()
+            card.hold("game", 11)
+            engine.observer.alarm.ring()
+            await sample_until(lambda number=rounds: engine.evictor.evictions.total() == number)
+            if samples >= SETTLED_AFTER and not early:
+                early = await _footprint(engine)
+        return early, await _footprint(engine), engine.evictor.evictions.total(), rounds
+
+
+async def _footprint(engine):
+    await asyncio.sleep(1)  # for the last hook to end
+    series = sum(len(family.samples) for family in VrammonCollector(engine.figures).collect())
+    gc.collect()
+    descriptors, threads = (len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task"))
+    return {"resident MiB": resident_mib(os.getpid()), "descriptors": descriptors, "threads": threads, "series": series}
