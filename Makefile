@@ -50,7 +50,7 @@ lock:
 install:
 	umask 022 && $(SERVICE_PYTHON) -m venv --clear "$(DESTDIR)$(HOME_DIR)"
 	umask 022 && "$(DESTDIR)$(HOME_DIR)/bin/python" $(PIP) .
-	install -d "$(DESTDIR)$(PREFIX)/bin" "$(dir $(UNIT))"
+	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/lib/systemd/system"
 	printf '#!%s/bin/python -I\nfrom vrammon.cli import main\n\nmain()\n' "$(HOME_DIR)" > "$(DESTDIR)$(PREFIX)/bin/vrammon"
 	chmod 755 "$(DESTDIR)$(PREFIX)/bin/vrammon"
 	sed 's|/usr/local|$(PREFIX)|g' systemd/vrammon.service > "$(UNIT)"

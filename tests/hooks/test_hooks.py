@@ -7,6 +7,7 @@ from tests.support.machines import DGPU, HOSTILE
 from tests.support.product import quick
 from tests.support.standins import Ollama, Webhook
 from tests.support.waiting import eventually, is_running
+from vrammon.plumbing import children, environment
 from vrammon.values.text import GIB
 
 RECORD = """
@@ -105,3 +106,11 @@ def test_hooks_that_hang_fork_or_flood_delay_nothing_and_are_killed(product, car
     assert prompt.requests[1].at < hanging.requests[1].at
     assert len(daemon.logged("hook failed")) == 4 and "s3cret" not in daemon.text
     eventually(lambda: not any(map(is_running, (folder / "pids").read_text().split())))
+
+
+async def test_a_child_of_a_protected_daemon_writes_its_own_oom_score_back_to_zero(monkeypatch, folder):
+    """A plain file stands in for the score, which only CAP_SYS_RESOURCE can really lower."""
+    score = folder / "oom_score_adj"
+    score.write_text("-900")
+    monkeypatch.setattr(environment, "OOM_SCORE", str(score))
+    assert (await children.run(["head", "-c1", str(score)], 30, capture="stdout")).output == "0"

@@ -266,7 +266,7 @@ def test_nothing_goes_while_vllm_is_starting():
 
 def test_a_sleeper_is_due_once_its_bytes_have_been_available_for_long_enough_also_across_a_restart():
     def due():
-        return [(each.server, each.model) for each in world.planner.sleepers.due(300, world.now)]
+        return [(each.server, each.model) for each in world.planner.due_for_restoring(world.now)]
 
     world = contested("model", needs_restore=True).run(5)
     world.take("game", 21)
@@ -277,3 +277,15 @@ def test_a_sleeper_is_due_once_its_bytes_have_been_available_for_long_enough_als
     assert world.run(20) and due() == [(SERVER, "model")]
     world.load("model", 4)
     assert world.run(1).planner.sleepers.all() == ()
+
+
+def test_a_launched_command_holds_back_a_restore_unless_it_is_the_server_itself():
+    world, server, game = contested("model", needs_restore=True, port=8000).run(5), Command(10, 1), Command(20, 1)
+    engine = Process(pid=11, name="engine", held={DGPU: Held(GIB // 4)}, ancestors=(10,), ports=frozenset({8000}))
+    world.planner.see_processes([engine], world.now)
+    for command in (server, game):
+        world.planner.promises.add(Lease(command, world.now))
+    world.take("game", 0)
+    assert not world.run(600).planner.due_for_restoring(world.now)
+    world.planner.promises.keep([server], world.now)
+    assert [each.model for each in world.planner.due_for_restoring(world.now)] == ["model"]

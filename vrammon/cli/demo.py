@@ -46,7 +46,7 @@ async def _play(folder: Path, keep: bool) -> None:
     daemon = Daemon(Files(folder), settings, simulated=True)
     daemon.engine.observer.fleet.add(Embedded(halo))
     async with daemon:
-        screen.paragraph("The machine and its figures are simulated. The daemon and its decisions are real.", 0)
+        screen.paragraph("This machine is simulated. The daemon and its decisions are real.", 0)
         screen.line(f"Watch it at {daemon.listener.url}/")
         async for caption in halo.story():
             await scene(caption)

@@ -41,12 +41,11 @@ def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
     level = gpu.level if gpu.state == "active" else gpu.state
     ordinals = gpu.ordinals or ()
     device = f"devices {ordinals[0]}-{ordinals[-1]}" if len(ordinals) > 1 else ordinals and f"device {ordinals[0]}"
-    facts = "  ".join(filter(None, (gpu.id, gpu.gfx, "unified" if gpu.unified else "", device or "")))
-    screen.line(
-        (gpu.name + " (simulated)" * simulated, "bold"),
-        (f"  {facts}", "dim"),
-        right=(level + ", contended" * bool(gpu.contended), f"bold {COLOURS[gpu.level]}"),
-    )
+    name, verdict = gpu.name + " (simulated)" * simulated, level + ", contended" * bool(gpu.contended)
+    facts = [f"  {fact}" for fact in (gpu.id, device, gpu.gfx, gpu.unified and "unified") if fact]
+    while facts[1:] and len("".join([name, *facts, " ", verdict])) > screen.width:
+        facts.pop()
+    screen.line((name, "bold"), ("".join(facts), "dim"), right=(verdict, f"bold {COLOURS[gpu.level]}"))
     if gpu.pressure is None:
         screen.paragraph(f"Its memory is unknown: {gpu.cause}.", 2)
     else:
@@ -75,9 +74,11 @@ def show_receipt(screen: Screen, receipt: Event) -> None:
         "no_effect": ("freed nothing", "yellow"),
         "dry_run": ("dry run", "dim"),
     }.get(receipt.outcome or "", ("failed", "red"))
-    screen.line(f"{when}  ", (receipt.server or "", "dim"), right=outcome)
-    screen.paragraph(receipt.model or "", 2, "bold")
-    screen.paragraph(f"{receipt.gpu}: {receipt.reason}. Expected: {expected}.", 2)
+    screen.line(when, (f"  {receipt.gpu}  {receipt.server}", "dim"), right=outcome)
+    screen.paragraph(
+        f"{receipt.model} ({expected} expected)" if receipt.expected_bytes else f"{receipt.model}", 2, "bold"
+    )
+    screen.paragraph(receipt.reason or "", 2)
 
 
 def _bar(screen: Screen, gpu: Gpu, width: int) -> list[Piece]:

@@ -53,9 +53,8 @@ class Evictor:
                     self._explain(gpu, decision)
 
     def consider_restoring(self) -> None:
-        eviction, now = self._planner.settings.eviction, time.monotonic()
-        if not self._restoring and not self._planner.promises:
-            for sleeper in self._planner.sleepers.due(eviction.restore_after_s, now):
+        if not self._restoring:
+            for sleeper in self._planner.due_for_restoring(time.monotonic()):
                 if member := self._observer.fleet.members.get(sleeper.server):
                     self._restoring = True
                     self.tasks.start(self._restore(member, sleeper))

@@ -158,6 +158,15 @@ class Planner:
             if key not in placed and (use := self.usage.get(key))
         ]
 
+    def due_for_restoring(self, now: float) -> list[Sleeper]:
+        """None while a command started by `exec` runs, unless it is a listed server: a sleeping vLLM still runs."""
+        due = self.sleepers.due(self.settings.eviction.restore_after_s, now)
+        if not due:
+            return []
+        served = (process for processes in self.ownership.served.values() for process in processes)
+        servers = {pid for process in served for pid in (process.pid, *process.ancestors)}
+        return due if self.promises.are_all_among(servers) else []
+
     def is_settling(self, gpu: str) -> bool:
         return any(gpu in gpus for gpus in self._evicting.values())
 

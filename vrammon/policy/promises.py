@@ -34,6 +34,9 @@ class Promises:
     def commands(self) -> tuple[Command, ...]:
         return tuple(lease.command for lease in self._leases if lease.command)
 
+    def are_all_among(self, pids: Collection[int]) -> bool:
+        return all(lease.command and lease.command.pid in pids for lease in self._leases)
+
     def add(self, lease: Lease) -> None:
         self._leases.append(lease)
 

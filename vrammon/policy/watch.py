@@ -20,7 +20,7 @@ PAGE_POOL_S = 600.0
 UNKNOWN = Hold("the GPU's memory is unknown", passing=True)
 CALM = Hold("pressure is below critical", passing=True)
 NOT_YET = Hold("pressure has not been critical for long enough", passing=True)
-SETTLING = Hold("an eviction is being confirmed", passing=True)
+SETTLING = Hold("an unload is under way", passing=True)
 JUST_LOADED = Hold("a model has just loaded", passing=True)
 UNCONTENDED = Hold("nothing has taken memory since the last load", "eviction.when")
 LOADING = Hold("a model is loading, and so far it fits", "eviction.when")

@@ -11,6 +11,7 @@ from vrammon.values.text import GIB, size_text
 
 LEVELS: tuple[Level, ...] = ("warning", "critical", "emergency")
 KEYS = (*LEVELS, "host_floor", "hysteresis")
+LEVEL_KEYS = ("above", "available_below", "for")
 
 
 class Threshold(Struct, frozen=True):
@@ -61,7 +62,7 @@ def _read_level(layer: Section, inherited: Threshold) -> tuple[Threshold, bool]:
         return Threshold(inherited.level), True
     if isinstance(typed, str | int | float):
         raise layer.error(inherited.level, "must be like {above: 90%} or {available_below: 2GiB}, or off")
-    own = layer.section(inherited.level, ("above", "available_below", "for"))
+    own = layer.section(inherited.level, LEVEL_KEYS)
     threshold = Threshold(
         inherited.level,
         own.get("above", units.ratio, None),

@@ -51,7 +51,7 @@ class SimulatedHalo:
             pid = await self._start("ollama", size * GIB)
             self._models[name] = Model(name, last_used=time.monotonic(), pid=pid)
         await asyncio.sleep(2.5)
-        yield "Three models have loaded. The GPU is well used, nothing is short, and so nothing goes."
+        yield "Three models have loaded. Nothing is short, so nothing goes."
         await self._start("blender", 24 * GIB)
         await asyncio.sleep(CRITICAL_AFTER_S)
         yield "Blender has taken 24 GiB, and host RAM is running out."

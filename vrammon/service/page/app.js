@@ -57,7 +57,7 @@ function holders(gpu) {
       "li",
       "",
       html("span", `key ${part.look}`, part.mark),
-      html("span", "name", part.name, part.origin && html("small", "", ` ${part.origin}`)),
+      html("span", "name", `${part.name} `, part.origin && html("small", "", part.origin)),
       html("span", "figure", size(part.bytes)),
     ),
   );
@@ -73,8 +73,8 @@ function models(title, verdicts) {
       html(
         "span",
         "name",
-        model.name,
-        html("small", "", ` ${model.server}`),
+        `${model.name} `,
+        html("small", "", model.server),
         html("span", "reason", (model.next ? "for now, " : "") + model.reason),
       ),
       html("span", "figure", size(model.bytes)),
@@ -118,9 +118,9 @@ function receiptList(receipts) {
         html(
           "span",
           "name",
-          receipt.model,
-          html("small", "", ` ${receipt.server}, ${receipt.gpu}, ${new Date(receipt.time).toLocaleString()}`),
-          html("span", "reason", `${receipt.reason}. Expected: ${size(receipt.expected_bytes)}.`),
+          `${receipt.model} `,
+          html("small", "", `${receipt.server}, ${receipt.gpu}, ${new Date(receipt.time).toLocaleString()}`),
+          html("span", "reason", receipt.reason + (receipt.expected_bytes ? `; ${size(receipt.expected_bytes)} expected` : "")),
         ),
         html("span", "figure", OUTCOMES[receipt.outcome] ?? `freed ${size(receipt.freed_bytes)}`),
       ),

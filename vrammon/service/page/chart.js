@@ -45,7 +45,8 @@ export function chart({ gpu, points, evictions, interval, width }) {
   const thresholds = Object.entries(gpu.thresholds)
     .sort((one, other) => other[1] - one[1])
     .flatMap(([name, ratio]) => {
-      lastLabel = Math.max(y(ratio) - 3, lastLabel + LABEL_HEIGHT);
+      const crowded = y(ratio) - lastLabel < 2 * LABEL_HEIGHT; // then the label goes under its line
+      lastLabel = crowded ? Math.max(y(ratio), lastLabel) + LABEL_HEIGHT : y(ratio) - 3;
       return [level(ratio, `threshold ${name}`), text(`${name} ${percent(ratio)}`, left + 4, lastLabel, "start")];
     });
   const marks = evictions

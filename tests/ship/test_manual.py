@@ -1,0 +1,171 @@
+"""The manual says what the code does, and its examples run."""
+
+import os
+import re
+import subprocess
+import sys
+import weakref
+
+import click
+import pytest
+import yaml
+from msgspec import structs
+
+import vrammon
+from tests.support.machines import DGPU2, add_discrete
+from tests.support.product import REPOSITORY, VRAMMON
+from tests.support.standins import ComfyUi, Ollama
+from tests.support.waiting import eventually
+from vrammon import cli
+from vrammon.machine import chips
+from vrammon.monitor.collector import SERIES
+from vrammon.settings import entries, schema, thresholds
+from vrammon.values.text import GIB
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+
+
+def section(page, heading):
+    text = (REPOSITORY / "docs" / page).read_text()
+    return re.split(r"\n#+ ", text.partition(f"# {heading}\n")[2])[0]
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def rows(text):
+    return [re.split(r"(?<!\\)\|", line)[1:-1] for line in text.splitlines() if line.startswith("| `")]
+
+
+def named(text):
+    """What the first column of its tables has in backticks."""
+    return {name for row in rows(text) for name in re.findall("`(.*?)`", row[0])}
+
+
+@pytest.mark.parametrize(
+    ("heading", "keys"),
+    [
+        ("Top level", schema.KEYS),
+        ("thresholds", (*thresholds.KEYS, *thresholds.LEVEL_KEYS)),
+        ("eviction", schema.EVICTION_KEYS),
+        ("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS),
+        ("models", entries.MODEL_KEYS),
+        ("hooks", entries.HOOK_KEYS),
+        ("gpus", schema.GPU_KEYS),
+    ],
+)
+def test_the_configuration_page_has_every_key_and_no_other(heading, keys):
+    assert named(section("configuration.md", heading)) == set(keys)
+
+
+def test_the_defaults_that_it_shows_are_the_defaults(folder):
+    (folder / "shown.yaml").write_text(blocks(section("configuration.md", "Configuration"), "yaml")[0])
+    assert vrammon.Settings.load(folder / "shown.yaml") == vrammon.Settings()
+
+
+def test_every_yaml_example_is_valid():
+    examples = [block for page in PAGES for block in blocks(page.read_text(), "yaml")]
+    assert len([vrammon.Settings.from_dict(yaml.load(block, yaml.BaseLoader)) for block in examples]) == 4
+
+
+def test_every_event_field_kind_and_apu_is_named():
+    assert all(f"`{event}`" in section("configuration.md", "hooks") for event in entries.EVENTS)
+    assert all(f"`{field.name}`" in section("configuration.md", "Events") for field in structs.fields(vrammon.Event))
+    assert named(section("commands.md", "JSON")) == {field.name for field in structs.fields(vrammon.Gpu)}
+    ports = {row[0].strip(" `"): row[1].strip() for row in rows(section("servers.md", "Servers"))[1:]}
+    assert ports == {kind: str(entries.DEFAULT_PORTS.get(kind, "")) for kind in entries.KINDS}
+    listed = set(re.findall(r"gfx\w+", section("pressure.md", "Which chips are unified")))
+    assert listed >= set(map(chips.gfx_name, chips.APU_BY_GFX))
+
+
+def test_the_metrics_page_has_every_series_with_its_labels_and_every_alert(product, machine, standins):
+    machine.add_amd(DGPU2, 0x1586, 110501, (0, GIB), (GIB, 32 * GIB))
+    machine.add_process(500, "game", {DGPU2: (0, GIB)})
+    daemon = product.start({"servers": [standins.start(Ollama).entry()]})
+    product.out("status")  # which waits for a list and a scan
+    served = {sample.name: set(sample.labels) for sample in daemon.samples() if sample.name.startswith("vrammon")}
+    documented = {row[0].strip(" `"): set(re.findall(r"\w+", row[1])) for row in rows(section("metrics.md", "Series"))}
+    assert documented == served and documented.keys() == SERIES.keys()
+    alerts = re.findall(r"alert: (\w+)", (REPOSITORY / "config/prometheus/alerts.yml").read_text())
+    assert named(section("metrics.md", "Alerts")) == set(alerts)
+
+
+def test_the_commands_page_has_every_option():
+    usages = {usage.split()[0]: usage for usage in named(section("commands.md", "Commands"))}
+    assert usages.keys() == set(cli.COMMANDS)
+    for name, usage in usages.items():
+        parameters = cli.main.get_command(None, name).params
+        options = {parameter.opts[0] for parameter in parameters if isinstance(parameter, click.Option)}
+        assert set(re.findall(r"--[a-z-]+", usage)) == options - {"--config", "--root", "--snapshot"}
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / path).exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
+                assert anchor in {re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings}, anchor
+
+
+async def test_the_librarys_example_runs(card, capsys):
+    example = {}
+    exec(blocks((REPOSITORY / "docs/library.md").read_text(), "python")[0], example)
+
+    def load_weights(name):
+        weights = set()  # anything that can be finalized
+        card.hold(name, example["SIZES"][name] / GIB)
+        weakref.finalize(weights, card.hold, name, 0).atexit = False
+        return weights
+
+    await example["main"](load_weights, card.machine.root)
+    printed = set(capsys.readouterr().out.splitlines())
+    assert printed == {f"speech freed {6 * GIB}", *(f"answered with {name}" for name in ("speech", "chat", "image"))}
+
+
+class TestRecipes:
+    """torchrun, vllm and the game are scripts that print what they were given."""
+
+    @pytest.fixture
+    def ollama(self, folder, product, card, standins):
+        scripts = dict.fromkeys(("torchrun", "vllm", "game"), 'echo "$HIP_VISIBLE_DEVICES $*"')
+        scripts["vrammon"] = f'command=$1; shift; exec "{VRAMMON}" "$command" --root "{product.root}" "$@"'
+        (folder / "bin").mkdir()
+        for name, script in scripts.items():
+            (folder / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+            (folder / "bin" / name).chmod(0o755)
+        server = standins.start(Ollama, card)
+        server.load("older", 8)
+        server.load("newer", 8)
+        product.start({"servers": [server.entry(gpus=[card.id])]}).wait_for_models(2)
+        return server
+
+    def run(self, heading):
+        script = blocks(section("launching.md", heading), "sh")[0].replace("%command%", "game")
+        return subprocess.run(["sh", "-c", script], capture_output=True, text=True)
+
+    def test_two_gpus(self, ollama, machine, product):
+        assert (self.run("Two GPUs").returncode, ollama.unloaded) == (1, [])
+        add_discrete(machine, DGPU2)
+        eventually(lambda: len(product.json("status")["gpus"]) == 2)
+        assert (self.run("Two GPUs").stdout, len(ollama.unloaded)) == ("0,1 --nproc-per-node 2 train.py\n", 2)
+
+    def test_vllm_on_a_shared_gpu(self, ollama):
+        done = self.run("vLLM on a shared GPU")
+        assert (done.stdout, ollama.unloaded) == ("0 serve Qwen/Qwen3-4B --gpu-memory-utilization 0.6\n", ["older"])
+        assert "--gpu-memory-utilization 0.66" in done.stderr
+
+    def test_a_game(self, ollama):
+        assert (self.run("A game beside Ollama").stdout, ollama.unloaded) == ("0 \n", ["older"])
+
+    def test_each_comfyui_job(self, ollama, folder, card, standins):
+        comfyui = standins.start(ComfyUi, card)
+        script = blocks(section("launching.md", "Each ComfyUI job beside Ollama"), "python")[0]
+        (folder / "workflow.json").write_text('{"1": {}}')
+        argv = [sys.executable, "-c", script.replace("http://127.0.0.1:8188", comfyui.url), folder / "workflow.json"]
+        for _ in range(2):
+            subprocess.run(argv, check=True, env=os.environ | {"no_proxy": "*"})
+            comfyui.load("checkpoint", 13)
+        assert ollama.unloaded == ["older"]
+        assert [each.body for each in comfyui.requests if each.method == "POST"] == [{"prompt": {"1": {}}}] * 2

@@ -1,0 +1,37 @@
+#!/bin/sh
+# boot_systemd.sh FOLDER: as PID 1 of new namespaces, builds a root of its own and becomes systemd in it.
+# FOLDER holds stage/ (from `make install`), etc/, root/ (a simulated machine) and out/ (writable from inside).
+set -eu
+folder=$1 new=$1/new
+mkdir "$new"
+mount -t tmpfs -o mode=755 tmpfs "$new"
+cd "$new"
+mkdir -p usr etc run tmp var/tmp var/lib proc sys dev out old
+chmod 1777 tmp var/tmp
+for name in bin sbin lib lib64; do ln -s "usr/$name" "$name"; done
+mount -o bind,ro /usr usr
+mount -o bind,ro "$folder/stage/usr/local" usr/local
+mount --bind "$folder/etc" etc
+mount --bind "$folder/out" out
+
+mount -t tmpfs -o mode=755 tmpfs dev # unless it is a mount point, systemd puts the real devices here
+mkdir dev/pts dev/shm
+cp -r "$folder/root/dev/." dev
+chmod a+rw dev/kfd dev/dri/*
+for name in null zero random urandom; do touch "dev/$name" && mount --bind "/dev/$name" "dev/$name"; done
+mount -t devpts -o newinstance devpts dev/pts
+mount -t tmpfs tmpfs dev/shm
+mount -t proc proc proc
+mount -o bind,ro proc/sys proc/sys
+mkdir -p "$folder/root/sys/fs/cgroup"
+mount -o bind,ro "$folder/root/sys" sys
+mount -t cgroup2 cgroup2 sys/fs/cgroup
+
+pivot_root . old
+umount -l /old
+mount --make-rshared /
+systemd-sysusers vrammon.conf member.conf
+exec setpriv --bounding-set -sys_boot,-sys_time,-sys_module,-sys_rawio \
+  env -i container=test SYSTEMD_GENERATOR_PATH=/none \
+  SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system \
+  /usr/lib/systemd/systemd --system --unit=basic.target --log-target=null
