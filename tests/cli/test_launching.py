@@ -268,3 +268,12 @@ def test_a_caller_who_gives_up_costs_no_further_model(product, card, standins):
     daemon.wait_for("evicted")
     daemon.wait_for_samples(2)
     assert server.paths("POST") == ["/api/generate"]
+
+
+def test_an_igpu_is_a_fallback_that_exec_names_and_make_room_avoids(product, machine, card):
+    add_halo(machine)
+    card.hold("game", 20)
+    assert product.run("make-room", "10G").returncode == 1
+    assert APU in product.out("make-room", "10G", "--gpu", APU) and APU in product.out("make-room", "60G")
+    done = product.run("exec", "--need", "10G", *SHOW_MASKS)
+    assert done.stdout.strip() == "HIP_VISIBLE_DEVICES=1" and "is an integrated GPU" in done.stderr

@@ -41,6 +41,21 @@ def test_check_config_says_what_will_have_no_effect(product, card):
     assert done.returncode == 0 and "No critical level" in done.stderr and f"ignored for {DGPU}" in done.stderr
 
 
+def test_a_pin_that_cannot_count_and_a_program_that_cannot_run_are_named(product, folder):
+    (folder / "hook").symlink_to(sys.executable)
+    hooks = [{"events": ["ok"], "command": [program]} for program in ("./hook", "echo hi")]
+    product.configure({"models": [{"match": "*"}, {"match": "a*", "pinned": True}], "hooks": hooks})
+    pin, program = product.run("check-config").stderr.splitlines()
+    assert "'*' matches first" in pin and "'echo hi' cannot be run" in program
+
+
+def test_doctor_finds_a_pin_that_lacks_the_models_tag(machine, card, standins):
+    server = standins.start(Ollama)
+    server.load("qwen3:8b", 1)
+    (found,) = findings(machine, servers=[server.entry()], models=[{"match": "qwen3", "pinned": True}])
+    assert "does not cover 'qwen3:8b'" in found
+
+
 def test_count_loads_none_of_the_daemons_dependencies(product, card):
     imports = subprocess.run(
         [sys.executable, "-X", "importtime", *product.argv("count")], capture_output=True, text=True
@@ -58,7 +73,7 @@ def test_status_shows_the_bar_the_limit_the_holders_and_who_is_next(product, mac
     server.load("embed", 1)
     product.configure({"servers": [server.entry()], "models": [{"match": "embed", "pinned": True}]})
     assert product.out("status", COLUMNS="200", PYTHONIOENCODING="ascii").splitlines() == [
-        "Strix Halo  0000:c5:00.0  gfx1151  unified  device 0                    critical",
+        "Strix Halo  0000:c5:00.0  device 0  gfx1151  unified                    critical",
         "  #########################################|####|#....  93%   warn 80%  crit 90%",
         "  8.0 GiB available, limited by free host RAM",
         "  carve-out 2.0 GiB of 2.0 GiB, GTT 100.0 GiB of 124.0 GiB, combined 81%",
@@ -233,5 +248,5 @@ def test_the_demo_tells_its_story_and_touches_nothing_of_the_machine(product, fo
         assert json.loads(http(url + "api/v1/status")[1])["simulated"]
         story = demo.stdout.read()
     assert demo.returncode == 0 and "Strix Halo (simulated)" in story and "critical" in story
-    assert re.search(r"qwen3:32b .* freed 22.0 GiB", story)
+    assert re.search(r"freed 22.0 GiB\n  qwen3:32b", story)
     assert not (folder / "state").exists() and not (folder / "run").exists()

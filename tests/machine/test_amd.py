@@ -1,7 +1,12 @@
+import time
+
 import pytest
 
 import vrammon
 from tests.support.machines import APU, DGPU, DGPU2, add_discrete, add_halo, gib
+from vrammon.machine.files import Files
+from vrammon.machine.sampler import Sampler
+from vrammon.settings import Settings
 from vrammon.simulation.machine import KFD_NODES, SimulatedMachine, device_folder
 from vrammon.values.text import GIB
 
@@ -115,3 +120,15 @@ def test_ordinals_follow_kfd_with_partitions_and_skip_what_the_container_lacks(m
     assert [gpu.ordinals for gpu in sample(machine).values()] == [(8, 9, 10, 11), (), tuple(range(8))]
     (machine.root / KFD_NODES).rename(machine.root / "gone")
     assert [gpu.ordinals for gpu in sample(machine).values()] == [None] * 3
+
+
+async def test_a_slow_machine_does_not_pass_for_one_without_a_gpu(machine):
+    class Slow(Files):
+        def read(self, path):
+            time.sleep(1.2 * path.endswith("/class"))
+            return super().read(path)
+
+    add_discrete(machine)
+    assert [reading.card.id for reading in (await Sampler(Slow(machine.root), Settings(), None).read()).readings] == [
+        DGPU
+    ]

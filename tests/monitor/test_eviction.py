@@ -1,6 +1,7 @@
 """The installed daemon, against stand-ins."""
 
 import json
+import signal
 import subprocess
 
 import pytest
@@ -39,7 +40,7 @@ def test_a_model_gives_way_and_leaves_a_receipt(product, card, standins, kind):
 def test_a_full_card_says_once_why_nothing_goes_and_then_nothing(product, card, standins):
     server = standins.start(Ollama, card)
     server.load("big", 23)
-    daemon = start_with(product, server)
+    daemon = start_with(product, server, eviction={"min_idle": "1s"})
     line = daemon.wait_for("nothing may be evicted")
     assert (line["reason"], line["setting"]) == ("nothing has taken memory since the last load", "eviction.when")
     before = daemon.text
@@ -195,6 +196,7 @@ def test_vllm_is_restored_after_a_restart_once_there_is_room_and_no_command_runs
         daemon.wait_for_samples(2)
     daemon.wait_for_samples(10)
     assert command.returncode == 0 and server.models == {}
+    assert "model  vllm\n             stays: unloaded until its memory has been" in product.out("status")
     card.hold("game", 0)
     assert eventually(lambda: receiver.requests)[0].body["model"] == "model" and list(server.models) == ["model"]
 
@@ -230,3 +232,37 @@ def test_sigterm_in_the_middle_of_an_eviction_leaves_a_receipt_and_remembers_the
     (receipt,) = map(json.loads, (folder / "state/vrammon/history.jsonl").read_text().splitlines())
     assert receipt["outcome"] == "failed" and "stopped before it could confirm" in receipt["reason"]
     assert product.start().wait_for("restored")["model"] == "model"
+
+
+def test_what_was_freed_is_unknown_if_the_gpu_cannot_be_read_afterwards(product, machine, card, standins):
+    server = standins.start(Ollama, card)
+    server.load("model", 8)
+    daemon = start_with(product, server, eviction={"settle": "500ms"})
+    counter = f"sys/bus/pci/devices/{DGPU}/mem_info_vram_used"
+    server.unload = lambda name: (machine.put(counter, "garbage"), server.models.pop(name))
+    card.hold("game", 15.5)
+    receipt = daemon.wait_for("evicted")
+    assert receipt["freed_bytes"] is None and "could not be read" in receipt["reason"]
+    assert "effect unknown" in product.out("history")
+
+
+def test_a_model_that_is_back_before_its_unload_has_settled_did_go(product, card, standins):
+    server = standins.start(Ollama, card)
+    server.load("model", 8)
+    server.frees = False
+    daemon = start_with(product, server)
+    card.hold("game", 15.5)
+    daemon.wait_for("models changed", 2)
+    server.load("model", 8)
+    assert eventually(daemon.receipts)[0]["outcome"] == "no_effect"
+
+
+def test_editing_a_servers_entry_is_no_load(product, card, standins):
+    server = standins.start(Ollama, card)
+    server.load("model", 8)
+    daemon = start_with(product, server, models=[{"match": "*", "pinned": True}])
+    card.hold("game", 15.5)
+    daemon.wait_for("nothing may be evicted")
+    product.configure(quick(servers=[server.entry(gpus=[DGPU])]))
+    daemon.process.send_signal(signal.SIGHUP)
+    assert daemon.wait_for("evicted")["model"] == "model"

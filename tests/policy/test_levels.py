@@ -8,13 +8,13 @@ from vrammon.values.text import GIB
 CARD = Card(id="0000:03:00.0", vendor="amd", name="")
 
 
-def gpu(used, limit="vram"):
+def gpu(used, limit="vram", at=0):
     """100 GiB, so that GiB are percent."""
     if used is None:
-        return Measure(card=CARD, at=0)
+        return Measure(card=CARD, at=at)
     size = 100 * GIB
     return Measure(
-        card=CARD, at=0, pressure=used / 100, available=int(size - used * GIB), limit=limit, pool=size, span=size
+        card=CARD, at=at, pressure=used / 100, available=int(size - used * GIB), limit=limit, pool=size, span=size
     )
 
 
@@ -22,7 +22,7 @@ def levels_over(readings, limit="vram", **thresholds):
     """One reading a second; each level by its first letter."""
     levels, settings, seen = Levels(), Settings.from_dict({"thresholds": thresholds}), ""
     for second, used in enumerate(readings):
-        levels.update(settings.thresholds, gpu(used, limit), second)
+        levels.update(settings.thresholds, gpu(used, limit, second))
         seen += levels.level[0]
     return seen
 
@@ -67,10 +67,18 @@ def test_a_limit_larger_than_the_pool_is_ignored():
 def test_the_sleep_is_the_distance_to_the_next_level_at_8_gib_a_second(used, seconds):
     levels, thresholds = Levels(), Settings().thresholds
     for second in (0, 5):
-        levels.update(thresholds, gpu(used), second)
+        levels.update(thresholds, gpu(used, at=second))
     assert levels.seconds_to_next(thresholds, gpu(used)) == pytest.approx(seconds)
 
 
 def test_a_limit_in_bytes_is_shown_as_its_ratio():
     settings = Settings.from_dict({"thresholds": {"critical": {"available_below": "5GiB"}}})
     assert threshold_ratios(settings.thresholds, gpu(10)) == {"warning": 0.8, "critical": 0.95}
+
+
+def test_a_level_is_left_at_once_when_its_threshold_is_raised_over_the_reading():
+    levels, seen = Levels(), []
+    for above in ("90%", "94%", "97%"):
+        levels.update(Settings.from_dict({"thresholds": {"critical": {"above": above, "for": 0}}}).thresholds, gpu(95))
+        seen.append(levels.level)
+    assert seen == ["critical", "critical", "ok"]

@@ -3,6 +3,7 @@ from itertools import pairwise
 from tests.support.machines import APU, DGPU
 from tests.support.world import SERVER, World
 from vrammon.policy.promises import Lease
+from vrammon.settings import Settings
 from vrammon.values.hardware import Held, Process
 from vrammon.values.saved import Command
 from vrammon.values.text import GIB
@@ -289,3 +290,30 @@ def test_a_launched_command_holds_back_a_restore_unless_it_is_the_server_itself(
     assert not world.run(600).planner.due_for_restoring(world.now)
     world.planner.promises.keep([server], world.now)
     assert [each.model for each in world.planner.due_for_restoring(world.now)] == ["model"]
+
+
+def test_ending_a_dry_run_evicts_what_it_only_named():
+    world = contested("a", "b", settings={"eviction": {"dry_run": True}}).run(10)
+    world.settings = Settings()
+    world.planner.reconfigure(world.settings)
+    assert list(world.run(5).models) == ["b"]
+
+
+def test_unloads_that_wait_for_requests_are_not_fruitless():
+    world = contested("a", "b", "c", drains=True)
+    for name in "ab":
+        while not (victim := world.planner.decide(DGPU, world.now).victim):
+            world.look()
+        settlement = world.planner.begin(victim, DGPU, world.now)
+        world.change(name, busy=True)
+        world.look()
+        world.planner.finish(victim, settlement, world.now, accepted=True, left=False)
+    assert world.run(5).evicted == ["c"]
+
+
+def test_one_reading_served_again_has_not_held_for_any_time():
+    world = contested("model")
+    world.look()
+    reading = world.planner.watches[DGPU].gpu
+    world.planner.see_gpus(world.cards, [reading], world.now + 9)
+    assert world.planner.watches[DGPU].level == "ok"

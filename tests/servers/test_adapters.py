@@ -285,3 +285,26 @@ async def test_any_reply_gives_models_or_a_server_error(kind, body, monkeypatch)
     monkeypatch.setattr(http_adapter.HttpAdapter, "request", answer)
     with contextlib.suppress(ServerError):
         assert all(model.name and (model.size or 0) >= 0 for model in await adapter_for({"kind": kind.kind}).listing())
+
+
+async def test_ollamas_copies_are_asked_for_again_after_a_failure(connect):
+    server, adapter = connect(Ollama)
+    server.tags = [{"name": "copy", "digest": "model"}]
+    server.overrides["/api/tags"] = lambda handler: handler.reply(500)
+    assert (await only(adapter)).aliases == ("model",)
+    server.overrides.clear()
+    assert (await only(adapter)).aliases == (await only(adapter)).aliases == ("model", "copy")
+    assert server.paths().count("/api/tags") == 2
+
+
+async def test_an_ollama_model_that_changes_size_has_loaded_again(connect):
+    server, adapter = connect(Ollama)
+    assert (await only(adapter)).loads == (await only(adapter)).loads == 1
+    server.load("model", 9)
+    assert (await only(adapter)).loads == 2
+
+
+@pytest.mark.parametrize(("status", "busy"), [(0, True), (1, False), (7, None)])
+async def test_a_broken_busy_command_does_not_pass_for_idle(status, busy):
+    entry = {"kind": "command", "test": ["true"], "unload": ["true"], "busy": ["sh", "-c", f"exit {status}"]}
+    assert (await only(adapter_for(entry))).busy is busy

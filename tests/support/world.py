@@ -24,7 +24,7 @@ class World:
         self.settings = Settings.from_dict({"servers": [{"kind": "ollama", "name": SERVER}]} | (settings or {}))
         self.traits = Traits(name=SERVER, kind="ollama", **traits)
         self.models, self.others = {}, {}
-        self.host_hog, self.spilled, self.frees, self.blind = 0, 0, True, False
+        self.host_hog, self.spilled, self.frees, self.blind, self.answers = 0, 0, True, False, True
         self.now, self.evicted, self.levels, self.stalls = 1000.0, [], [], 0
         self.planner = Planner(self.settings, self.now)
         self.gpu = self.cards[0].id
@@ -53,7 +53,7 @@ class World:
 
     def look(self):
         self.now += 0.5
-        self.planner.see_models(self.traits, list(self.models.values()), self.now)
+        self.planner.see_models(self.traits, list(self.models.values()) if self.answers else None, self.now)
         self.now += 0.5
         host = self._host()
         gpus = [measure(self._reading(card), host, self.settings) for card in self.cards]

@@ -1,6 +1,7 @@
 import click
 
 from vrammon.cli.common import Here, remark, works_here
+from vrammon.doctor.setting_checks import idle_settings
 from vrammon.machine.survey import survey
 from vrammon.policy.levels import ignored_limits
 from vrammon.policy.pressure import measure
@@ -15,10 +16,10 @@ def command(here: Here) -> None:
     """Validate the configuration."""
     settings, path = here.settings, places.config_file(here.config)
     if all(threshold.level == "warning" for threshold in settings.thresholds.levels):
-        remark("No critical level is in force, so only host_floor evicts. A warning above 90% drops the default one.")
-    for server in settings.servers:
-        if server.kind == "command" and not server.busy and not server.interrupt:
-            remark(f"{server.name} is never evicted until it has a `busy` command or `interrupt: true`.")
+        explicit = any(each.above and each.above >= 0.9 for each in settings.thresholds.levels)
+        why = " A warning of 90% or more drops the default one." if explicit else ""
+        remark(f"No critical level is in force, so only host_floor evicts.{why}")
+    remark(*(f"{finding.problem} {finding.remedy}" for finding in idle_settings(settings)))
     sample = survey(here.files, settings, nvidia=False)
     for reading in sample.readings:
         gpu = measure(reading, sample.host, settings)

@@ -48,7 +48,11 @@ def choose(here: Here, vendor: str | None, gpu: str, wish: Request, *, runtime: 
     except NoSuchGpu as error:
         fail(WRONG_CALL, *error.lines)
     if not found:
-        fail(NO, "There is no GPU that can be used from here.", *devices.remarks(view, vendor))
+        fail(
+            NO,
+            f"There is no {f'{vendor.upper()} ' if vendor else ''}GPU that can be used from here.",
+            *devices.remarks(view, vendor),
+        )
     try:
         answer = asking.room(here.files, here.settings, wish.on(found), remark)
     except DaemonError as error:
@@ -57,7 +61,7 @@ def choose(here: Here, vendor: str | None, gpu: str, wish: Request, *, runtime: 
         fail(NO, *answer.refusal)
     chosen_vendor = answer.grants[0].device.vendor
     if runtime:
-        remark(*devices.remarks(view, chosen_vendor))
+        remark(*devices.remarks(view, chosen_vendor), *devices.fallback_remarks(view, found, answer.grants))
         if chosen_vendor == "nvidia" and (order := devices.order_remark(view, launching=wish.launch)):
             remark(order)
     return Choice(view, answer.grants)

@@ -71,7 +71,7 @@ def show_receipt(screen: Screen, receipt: Event) -> None:
     freed, expected = size_text(receipt.freed_bytes), size_text(receipt.expected_bytes)
     outcome = {
         "freed": (f"freed {freed}", "green"),
-        "no_effect": ("freed nothing", "yellow"),
+        "no_effect": ("effect unknown" if receipt.freed_bytes is None else "freed nothing", "yellow"),
         "dry_run": ("dry run", "dim"),
     }.get(receipt.outcome or "", ("failed", "red"))
     screen.line(when, (f"  {receipt.gpu}  {receipt.server}", "dim"), right=outcome)

@@ -5,8 +5,10 @@ from msgspec import Struct, structs
 from vrammon.control.client import DaemonError, ask_daemon
 from vrammon.control.messages import AskStatus
 from vrammon.doctor import machine_checks, server_checks
-from vrammon.doctor.examination import Finding, examine
+from vrammon.doctor.examination import examine
 from vrammon.doctor.explanations import Explanation, explain
+from vrammon.doctor.finding import Finding
+from vrammon.doctor.setting_checks import idle_settings
 from vrammon.machine.files import Files
 from vrammon.settings import Settings
 
@@ -27,4 +29,5 @@ def diagnose(files: Files, settings: Settings) -> Diagnosis:
     except DaemonError as error:
         findings.append(Finding("the daemon", "Commands cannot use it.", f"{str(error)[0].upper()}{str(error)[1:]}."))
     findings += [finding for check in (*machine_checks.CHECKS, *server_checks.CHECKS) for finding in check(exam)]
+    findings += idle_settings(settings)
     return Diagnosis(exam.setup.kernel, [explain(gpu) for gpu in exam.gpus], findings)

@@ -3,8 +3,6 @@
 import asyncio
 from typing import NamedTuple
 
-from msgspec import Struct
-
 from vrammon.machine.files import Files
 from vrammon.machine.lineage import Lineages
 from vrammon.machine.meminfo import read_host
@@ -14,12 +12,6 @@ from vrammon.policy.planner import Planner
 from vrammon.settings import Settings
 from vrammon.values.hardware import Host, Measure, Process
 from vrammon.values.reports import Status
-
-
-class Finding(Struct, frozen=True):
-    subject: str
-    problem: str
-    remedy: str
 
 
 class Examination(NamedTuple):

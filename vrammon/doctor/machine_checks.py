@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from vrammon.doctor.examination import Examination, Finding
+from vrammon.doctor.examination import Examination
+from vrammon.doctor.finding import Finding
 from vrammon.machine import pci
 from vrammon.machine.setup import PAGE_BYTES
 from vrammon.settings.schema import overrides_for

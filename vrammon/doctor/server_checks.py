@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from vrammon.doctor.examination import Examination, Finding
+from vrammon.doctor.examination import Examination
+from vrammon.doctor.finding import Finding
 from vrammon.policy import rules
 from vrammon.settings.entries import DEFAULT_PORTS, ServerSettings
 from vrammon.values.hardware import Process
@@ -41,13 +42,14 @@ def models_that_cannot_go(exam: Examination) -> Iterator[Finding]:
             yield Finding(
                 f"server {key[0]}", f"{key[1]} is never evicted: {use.listed.obstacle}.", "Change that, and restart it."
             )
-    for server in exam.settings.servers:
-        if server.kind == "command" and not server.busy and not server.interrupt:
-            yield Finding(
-                f"server {server.name}",
-                "It cannot show whether it is busy, so it is never evicted.",
-                "Give it a `busy` command, or add `interrupt: true` if a request may be cut.",
-            )
+
+
+def pins_that_miss(exam: Examination) -> Iterator[Finding]:
+    for key in exam.planner.ownership.residents:
+        untagged, use = key[1].partition(":")[0], exam.planner.usage.get(key)
+        if use and not use.rule.pinned and any(each.pinned and each.match == untagged for each in exam.settings.models):
+            problem = f"The pin on {untagged!r} does not cover {key[1]!r}, which may be evicted."
+            yield Finding("configuration", problem, f'To pin every tag, match "{untagged}:*".')
 
 
 def unlisted_servers(exam: Examination) -> Iterator[Finding]:
@@ -86,4 +88,4 @@ def _entry_for(process: Process) -> str:
     return f'{{kind: {kind}, url: "http://127.0.0.1:{port}"}}'
 
 
-CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, unlisted_servers)
+CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, pins_that_miss, unlisted_servers)

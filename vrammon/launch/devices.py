@@ -1,6 +1,6 @@
 """The devices that a command started from here would see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vrammon.machine.discovery import discover
@@ -11,7 +11,7 @@ from vrammon.policy.placement import Room, preference
 from vrammon.policy.pressure import measure
 from vrammon.settings.schema import Settings, overrides_for
 from vrammon.values.hardware import Card
-from vrammon.values.launches import Device
+from vrammon.values.launches import Device, Grant
 from vrammon.values.pci import ADDRESS, pci_address
 
 
@@ -117,6 +117,17 @@ def remarks(view: View, vendor: str | None) -> list[str]:
     if not view.of_vendor(vendor):
         found += [f"{name} is set to {view.environment[name]!r}." for name in names if name in view.environment]
     return found
+
+
+def fallback_remarks(view: View, offered: Sequence[Device], grants: Sequence[Grant]) -> list[str]:
+    unified, chosen = {card.id for card in view.cards() if card.unified}, [grant.device for grant in grants]
+    if all(device.gpu in unified or device in chosen for device in offered):
+        return []
+    return [
+        f"Device {device.index} ({device.gpu}) is an integrated GPU; no discrete card is known to have the room now."
+        for device in chosen
+        if device.gpu in unified
+    ]
 
 
 def order_remark(view: View, *, launching: bool) -> str | None:

@@ -17,13 +17,13 @@ class GuardedReads:
         self._in_flight: set[str] = set()
         self._hop = off_loop(self._run)
 
-    async def gather(self, reads: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+    async def gather(self, reads: Mapping[str, Callable[[], Any]], patience_s: float = PATIENCE_S) -> dict[str, Any]:
         """The results by name. A stuck read has none."""
         results: dict[str, Any] = {}
         while waiting := [name for name in reads if name not in results and name not in self._in_flight]:
             abandoned = threading.Event()
             try:
-                async with asyncio.timeout(PATIENCE_S):
+                async with asyncio.timeout(patience_s):
                     await self._hop({name: reads[name] for name in waiting}, results, abandoned)
             except TimeoutError:
                 continue

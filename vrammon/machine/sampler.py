@@ -10,7 +10,7 @@ from typing import Any
 from vrammon.machine import amd, nvidia, pci
 from vrammon.machine.discovery import discover, fingerprint
 from vrammon.machine.files import Files
-from vrammon.machine.guarded import GuardedReads
+from vrammon.machine.guarded import PATIENCE_S, GuardedReads
 from vrammon.machine.meminfo import read_host
 from vrammon.machine.nvidia import Answers, App
 from vrammon.machine.nvidia_stream import DEADLINE_S, IDLE_BYTES, QuietGaps, Stream
@@ -21,6 +21,7 @@ from vrammon.settings.schema import Settings, overrides_for
 from vrammon.values.hardware import Card, Reading
 
 HOTPLUG_CHECK_S = 3.0
+FIRST_DISCOVERY_S = 10.0  # a slow machine must not pass for one without a GPU
 REDISCOVER_S = 120.0
 WAKE_S = 15.0  # how long a card that was woken on purpose is watched, whatever sysfs says
 STUCK = "reading its files does not return"
@@ -35,6 +36,7 @@ class Sampler:
         self._reads, self._answers, self._gaps = GuardedReads(), Answers(), QuietGaps()
         self._stream = Stream(self._answers, settings.interval_s, on_news) if on_news else None
         self._cards: tuple[Card, ...] = ()
+        self._discovered: tuple[Card, ...] = ()
         self._fingerprint: object = None
         self._next_check = self._next_discovery = self._woken_until = 0.0
         self._asked: frozenset[str] = frozenset()
@@ -65,7 +67,9 @@ class Sampler:
     async def read(self) -> Sample:
         if time.monotonic() >= self._next_check:
             self._next_check = time.monotonic() + HOTPLUG_CHECK_S
-            self._cards = (await self._reads.gather({"cards": self._current_cards})).get("cards", self._cards)
+            patience_s = FIRST_DISCOVERY_S if self._fingerprint is None else PATIENCE_S
+            await self._reads.gather({"cards": self._discover}, patience_s)
+        self._cards = self._discovered
         watched = [card for card in self._cards if not overrides_for(self._settings, card.id).ignore]
         reads: dict[str, Callable[[], Any]] = {
             card.id: partial(amd.read_counters if card.vendor == "amd" else _read_power, self._files, card)
@@ -83,14 +87,14 @@ class Sampler:
             self._next_discovery = 0.0  # it may have been unplugged
         return Sample(cards, readings, results.get("host"))
 
-    def _current_cards(self) -> tuple[Card, ...]:
+    def _discover(self) -> None:
+        """Keeps its result itself, because nobody may be waiting for it any more."""
         now, seen = time.monotonic(), fingerprint(self._files)
         if seen == self._fingerprint and now < self._next_discovery:
-            return self._cards
+            return
         # A change is looked at twice, because the kernel adds board_info and KFD's node late in its probe.
         self._next_discovery = now + REDISCOVER_S if seen == self._fingerprint else 0.0
-        self._fingerprint = seen
-        return discover(self._files, self._settings)
+        self._discovered, self._fingerprint = discover(self._files, self._settings), seen
 
     async def _ask_nvidia(self, results: dict[str, Any]) -> tuple[Card, ...]:
         """Turns each NVIDIA card's power state in `results` into its reading."""

@@ -139,7 +139,7 @@ class Evictor:
             problem = str(error)
         finally:
             following.cancel()
-            left = accepted and victim.name not in member.names
+            left = accepted and (settlement.delisted or victim.name not in member.names)
             outcome: Outcome = "failed" if not left else "freed" if settlement.had_effect else "no_effect"
             stalled = self._planner.finish(victim, settlement, time.monotonic(), accepted=accepted, left=left)
             told = structs.replace(draft, reason=f"{reason}; {problem}" if problem else reason)
@@ -160,12 +160,13 @@ class Evictor:
         """Returns what went wrong. A server's 200 proves nothing: only its list and the counters do."""
         settle_s = self._planner.settings.eviction.settle_s
         deadline = time.monotonic() + settle_s
-        while time.monotonic() < deadline and not settlement.is_over(victim.name not in member.names, watch.gpu):
-            if victim.name in member.names:
+        while time.monotonic() < deadline and not settlement.is_over(watch.gpu):
+            if not settlement.delisted:
                 await self._observer.fleet.list_one(member)
+                settlement.delisted = victim.name not in member.names
             await asyncio.sleep(CONFIRM_POLL_S)
             settlement.see(watch.gpu)
-        if victim.name in member.names:
+        if not settlement.delisted and victim.name in member.names:
             later = ", and may go when its request ends" if victim.server.drains else ""
             return f"it was still loaded after {settle_s:g} s{later}"
         return "the GPU could not be read afterwards" if settlement.freed is None else None
@@ -188,9 +189,13 @@ class Evictor:
         if decision.hold and decision.hold.passing:
             return
         open_ones = [hold for _, hold in self._planner.unplaced() if hold is GPU_UNKNOWN]
-        holds = [decision.hold] if decision.hold and decision.queue else [hold for _, hold in decision.staying]
-        holds = list(dict.fromkeys(holds + open_ones))
-        if not holds and any(member.up is None for member in self._observer.fleet.members.values()):
+        holds = [hold for _, hold in decision.staying]
+        if decision.hold and (decision.queue or holds):
+            holds = [decision.hold]
+        members = self._observer.fleet.members
+        down = [Hold(f"server {name} is down") for name, member in members.items() if member.up is False]
+        holds = list(dict.fromkeys(holds + open_ones)) or down
+        if not holds and any(member.up is None for member in members.values()):
             return
         if not self._explained[gpu].issuperset(holds or [NOTHING_LISTED]):
             self._explained[gpu].update(holds := holds or [NOTHING_LISTED])

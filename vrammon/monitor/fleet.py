@@ -52,11 +52,14 @@ class Fleet:
             member.tasks.start(self._poll(member))
 
     def configure(self, servers: Sequence[ServerSettings]) -> None:
-        """A server that has not changed keeps what was seen of its models. Call `close_retired` afterwards."""
+        """A server with the same name and URL keeps what was seen of its models. Call `close_retired` afterwards."""
         for name, member in list(self.members.items()):
             if member.settings and member.settings not in servers:
                 self._retired.append(self.members.pop(name))
-                self._planner.forget_server(name)
+                if any((server.name, server.url) == (name, member.settings.url) for server in servers):
+                    self._planner.see_models(member.adapter.traits, None, time.monotonic())
+                else:
+                    self._planner.forget_server(name)
         for server in servers:
             if server.name not in self.members:
                 self.add(ADAPTERS[server.kind](server), server)
@@ -108,7 +111,10 @@ class Fleet:
                 member.trouble.report(None)
             except ServerError as error:
                 models = None
-                member.trouble.report(str(error))
+                member.trouble.report(str(error), kind="down")
+            except Exception as error:  # its text may quote the reply
+                models = None
+                member.trouble.report(f"its reply could not be used ({type(error).__name__})", kind="down")
             member.up, member.took_s = models is not None, time.monotonic() - member.asked_at
             if self.members.get(name) is member:
                 self._planner.see_models(adapter.traits, models, time.monotonic())

@@ -74,6 +74,7 @@ class Monitor:
         repeat: float | None = None,
     ) -> Callable[[], None]:
         """Call back with each event, or each of `events`. A plain function runs in a thread. Returns its undoing."""
+        events = [events] if isinstance(events, str) else events
         if unknown := set(events or ()) - set(EVENTS):
             raise ValueError(f"unknown events {sorted(unknown)}; give a list of some of {', '.join(EVENTS)}")
         if timeout <= 0 or (repeat is not None and repeat <= 0):
@@ -96,16 +97,18 @@ class Monitor:
         if self._thread is None:
             raise RuntimeError("make_room needs a running Monitor; call it inside `async with`")
         watches = self._engine.planner.watches
-        ids = [pci_address(gpu)] if gpu else list(watches)
+        if not isinstance(size, int | float) or not isinstance(gpu, str | None):
+            raise TypeError("size is a number of bytes, and gpu is a Gpu's id or None")
         if size < 0:
-            raise ValueError("size is a number of bytes, and cannot be negative")
+            raise ValueError("size cannot be negative")
+        ids = [pci_address(gpu)] if gpu else list(watches)
         if gpu and ids[0] not in watches:
             raise ValueError(f"there is no GPU {gpu}; there are: {', '.join(watches) or 'none'}")
         devices = tuple(
             Device(gpu=each, vendor=watches[each].gpu.card.vendor, index=index, mask_index=index)
             for index, each in enumerate(ids)
         )
-        answer = await self._engine.rooms.grant(Request(devices=devices, need=size, evict=True), lambda _: None)
+        answer = await self._engine.rooms.grant(Request(devices=devices, need=int(size), evict=True), lambda _: None)
         if not answer.grants:
             log.warning("no room was made", reason=" ".join(line.strip() for line in answer.refusal))
             return None

@@ -78,7 +78,7 @@ class Observer:
             previous_level=previous or watch.level,
             pressure=watch.gpu.pressure,
             available=watch.gpu.available,
-            contended=watch.is_contended(self.planner.settings.eviction.when == "always"),
+            contended=self.planner.is_contended(watch),
         )
 
     def _repeat_of(self, event: Event) -> Event | None:

@@ -16,7 +16,7 @@ def refusal(request: Request, rooms: dict[str, Room], planner: Planner) -> tuple
         f"{wanted} {size_text(request.need)} available." if request.need else f"{wanted} a known amount of memory."
     ]
     if len(request.devices) < request.count:
-        lines = [f"{request.count} devices were asked for, and {len(request.devices)} can be used from here."]
+        return (f"{request.count} devices were asked for, and {len(request.devices)} can be used from here.",)
     for gpu, device in {device.gpu: device for device in request.devices}.items():
         watch, room = planner.watches.get(gpu), rooms.get(gpu)
         if watch is None or room is None:
@@ -60,4 +60,4 @@ def _models(gpu: str, room: Room, planner: Planner) -> list[str]:
         return [*lines, f"  nothing may be evicted: {decision.hold.reason}"]
     if decision.queue:
         return [*lines, f"  evicting all that may go would free at most {size_text(room.evictable)}"]
-    return lines or ["  no listed model is in this memory; see `servers` in the configuration"]
+    return lines or ["  no listed model is known to be in this memory; see `servers` in the configuration"]

@@ -1,6 +1,7 @@
 """The planner's knowledge as the records that users see."""
 
 import time
+from collections.abc import Iterator
 
 from msgspec import structs
 
@@ -9,6 +10,7 @@ from vrammon.policy.levels import threshold_ratios
 from vrammon.policy.ownership import Resident
 from vrammon.policy.planner import Decision, Planner
 from vrammon.values.reports import Gpu, Status, Verdict
+from vrammon.values.text import span_text
 
 STALLED = "vrammon's loop has stalled"
 
@@ -19,7 +21,10 @@ def status(observer: Observer) -> Status:
     return Status(
         gpus=tuple(map(_without_figures, gpus)) if observer.watching and observer.is_stalled else gpus,
         servers=observer.fleet.states(),
-        unplaced=tuple(_verdict(resident, resident.size, hold.reason) for resident, hold in planner.unplaced()),
+        unplaced=(
+            *(_verdict(resident, resident.size, hold.reason) for resident, hold in planner.unplaced()),
+            *_sleepers(planner),
+        ),
         daemon=observer.watching,
         dry_run=planner.settings.eviction.dry_run,
     )
@@ -44,7 +49,7 @@ def gpu_report(planner: Planner, gpu_id: str) -> Gpu:
         available=gpu.available,
         limit=gpu.limit,
         level=watch.level,
-        contended=watch.is_contended(planner.settings.eviction.when == "always"),
+        contended=planner.is_contended(watch),
         cause=gpu.cause,
         thresholds=threshold_ratios(watch.thresholds, gpu),
         holders=holders,
@@ -64,6 +69,16 @@ def _verdicts(decision: Decision, gpu: str) -> tuple[Verdict, ...]:
         *(_verdict(model, model.bytes_on(gpu), reason(place), not place) for place, model in enumerate(decision.queue)),
         *(_verdict(model, model.bytes_on(gpu), hold.reason) for model, hold in decision.staying),
     )
+
+
+def _sleepers(planner: Planner) -> Iterator[Verdict]:
+    wait = span_text(planner.settings.eviction.restore_after_s)
+    reason = f"unloaded until its memory has been available for {wait}"
+    if planner.promises:
+        reason += ", and commands started by `exec` have ended"
+    for sleeper in planner.sleepers.all():
+        if (sleeper.server, sleeper.model) not in planner.ownership.residents:
+            yield Verdict(server=sleeper.server, name=sleeper.model, bytes=sum(sleeper.bytes.values()), reason=reason)
 
 
 def _verdict(resident: Resident, size: int | None, reason: str, goes_next: bool = False) -> Verdict:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ from vrammon.monitor.evictor import CONFIRM_POLL_S, Evictor
 from vrammon.monitor.observer import Observer
 from vrammon.monitor.refusals import refusal
 from vrammon.policy.ownership import Resident
-from vrammon.policy.placement import Room, choose, device_available, needs_by_gpu, runtime_total
+from vrammon.policy.placement import Room, choose, device_available, needs_by_gpu, runtime_total, without_fallback
 from vrammon.policy.promises import Lease
 from vrammon.policy.watch import FRUITLESS, FRUITLESS_LIMIT, SETTLING
 from vrammon.values.launches import Answer, Device, Grant, Request
@@ -22,6 +23,7 @@ from vrammon.values.text import size_text
 Progress = Callable[[str], None]
 
 SCAN_PATIENCE_S = 2.0
+MOST_ASKS = 2
 THIS_MACHINE = Files()  # commands run here, whatever root is watched
 
 
@@ -50,6 +52,8 @@ class Rooms:
             progress("Waiting for an earlier request for room")
         async with self._turn if waits_its_turn else nullcontext():
             await self._look(request)
+            if request.evict and not request.launch:
+                request = without_fallback(request, self._rooms(request))
             answer = await self._make_room(request, progress)
             if request.launch and answer.grants:
                 devices = tuple(grant.device for grant in answer.grants)
@@ -68,6 +72,7 @@ class Rooms:
 
     async def _make_room(self, request: Request, progress: Progress) -> Answer:
         found_idle: set[Key] = set()
+        asked: Counter[Key] = Counter()
         fruitless = 0
         while True:
             self.forget_ended_commands()
@@ -90,6 +95,9 @@ class Rooms:
             # Every victim is asked about busy before the first goes, so that a hopeless request evicts nothing.
             plan = [(gpu, victim) for gpu, missing in short.items() for victim in self._victims(gpu, missing)]
             if unasked := [victim for _, victim in plan if victim.server.asks_busy and victim.key not in found_idle]:
+                asked.update(victim.key for victim in unasked)
+                if max(asked.values()) > MOST_ASKS:
+                    return Answer(refusal=("Stopped: the models that would have to go are busy, or do not answer.",))
                 found_idle.update([victim.key for victim in unasked if await self._evictor.is_idle(victim)])
                 continue
             if request.dry_run or self._planner.settings.eviction.dry_run:

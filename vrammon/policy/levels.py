@@ -65,29 +65,33 @@ class Levels:
         self._met_since: dict[Level, float] = {}
         self._entered: set[Level] = set()
         self._floor_entered = False
+        self._thresholds: Thresholds | None = None
 
     def interrupt(self) -> None:
         """Nobody was looking for a while, so nothing is known to have held."""
         self._met_since.clear()
 
-    def update(self, thresholds: Thresholds, gpu: Measure, now: float) -> None:
+    def update(self, thresholds: Thresholds, gpu: Measure) -> None:
+        """Time is the reading's own, so that one reading that is served again holds nothing."""
         if gpu.pressure is None:
             # What was entered is kept, so that a short blindness does not end in a false "ok".
             self.level = "unknown"
             self.interrupt()
             return
+        # A level that was entered under other thresholds has no claim to their hysteresis.
+        margin, self._thresholds = thresholds.hysteresis if thresholds == self._thresholds else 0.0, thresholds
         self._met_since = {
-            threshold.level: self._met_since.get(threshold.level, now)
+            threshold.level: self._met_since.get(threshold.level, gpu.at)
             for threshold in thresholds.levels
             if is_met(threshold, gpu)
         }
         self._entered = {
             threshold.level
             for threshold in thresholds.levels
-            if now - self._met_since.get(threshold.level, float("inf")) >= threshold.hold_s
-            or (threshold.level in self._entered and is_met(threshold, gpu, thresholds.hysteresis))
+            if gpu.at - self._met_since.get(threshold.level, float("inf")) >= threshold.hold_s
+            or (threshold.level in self._entered and is_met(threshold, gpu, margin))
         }
-        self._floor_entered = under_floor(thresholds, gpu, thresholds.hysteresis if self._floor_entered else 0.0)
+        self._floor_entered = under_floor(thresholds, gpu, margin if self._floor_entered else 0.0)
         levels: list[Level] = ["critical" if self._floor_entered else "ok", *self._entered]
         self.level = max(levels, key=RANKS.__getitem__)
 

@@ -7,6 +7,7 @@ from vrammon.values.text import GIB, MIB
 SIGNIFICANT_BYTES = 512 * MIB
 CRAMPED_BYTES = GIB
 STEADY_S = 300.0
+STEP_BYTES, FILLED_S = 64 * MIB, 2.0  # memory has stopped filling when it has not taken such a step for this long
 
 
 def note_of(gpu: Measure) -> Note:
@@ -37,6 +38,8 @@ class Notebook:
         self._load_seen_at: float | None = None
         self._evicted_under: Note | None = None
         self._steady: tuple[Note, float] | None = None
+        self._last_step: tuple[Note, float] | None = None
+        self.risen_at = float("-inf")
 
     @property
     def awaits_reading(self) -> bool:
@@ -46,6 +49,12 @@ class Notebook:
         if self.note is None or self.awaits_reading or gpu.available is None:
             return False
         return taken_since(self.note, gpu) >= max(self.note.available / 2, SIGNIFICANT_BYTES)
+
+    def has_filled(self, gpu: Measure) -> bool:
+        """Memory was taken since the note, and no more is being taken."""
+        if self.note is None or self._last_step is None or gpu.available is None:
+            return False
+        return taken_since(self.note, gpu) >= SIGNIFICANT_BYTES and gpu.at - self._last_step[1] >= FILLED_S
 
     def load_finished(self, now: float, evicted_under: Note | None) -> None:
         """`evicted_under` is the note that this model was evicted under, if it is returning."""
@@ -64,8 +73,12 @@ class Notebook:
             cramped = gpu.available < CRAMPED_BYTES
             self.note = self._evicted_under if cramped and self._evicted_under else present
             self._load_seen_at = None
-        if self.note is None or gpu.available >= self.note.available + SIGNIFICANT_BYTES:
+        if self._last_step is None or abs(taken_since(self._last_step[0], gpu)) >= STEP_BYTES:
+            self._last_step = present, gpu.at
+        if self.note is None:
             self.note = present
+        elif gpu.available >= self.note.available + SIGNIFICANT_BYTES:
+            self.note, self.risen_at = present, now
         elif present.spilled is not None and (self.note.spilled is None or present.spilled < self.note.spilled):
             self.note = Note(self.note.available, present.spilled)
 

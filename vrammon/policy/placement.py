@@ -56,6 +56,12 @@ def choose(
     return None
 
 
+def without_fallback(request: Request, rooms: Mapping[str, Room]) -> Request:
+    """Room on an iGPU is no use to a program that will run on the card, and that nobody will tell otherwise."""
+    cards = {gpu for gpu, room in rooms.items() if not room.gpu.card.unified and room.gpu.pool >= request.need}
+    return request.on(device for device in request.devices if device.gpu in cards) if cards else request
+
+
 def needs_by_gpu(devices: Sequence[Device], need: int) -> dict[str, int]:
     return {gpu: count * need for gpu, count in Counter(device.gpu for device in devices).items()}
 

@@ -6,19 +6,20 @@ from typing import NamedTuple
 from vrammon.policy import rules
 from vrammon.policy import watch as holds
 from vrammon.policy.levels import level_of
+from vrammon.policy.loads import LOADING_S, EarlyListings, Runners, Silences
 from vrammon.policy.ownership import Ownership, Resident, join
 from vrammon.policy.promises import Lease, Promises
 from vrammon.policy.restoring import Sleepers
 from vrammon.policy.rules import Case, Hold
 from vrammon.policy.settlement import Settlement
-from vrammon.policy.usage import Pause, Usage
+from vrammon.policy.usage import Load, Pause, Usage
 from vrammon.policy.watch import Watch
 from vrammon.settings.schema import Settings, thresholds_for
 from vrammon.values.hardware import Card, Level, Measure, Process
 from vrammon.values.models import Key, Listed, Traits
 from vrammon.values.saved import Saved, Sleeper
 
-LOADING_S = 300.0  # a load that takes longer no longer shields the others
+PLACING_S = 30.0  # how long after a load a scan may still find it on another GPU
 BUSY_PAUSE_S, UNREACHABLE_PAUSE_S, BLIND_PAUSE_S = 2.0, 10.0, 60.0
 FIRST_RETRY_S, LAST_RETRY_S = 30.0, 1800.0
 
@@ -47,7 +48,8 @@ class Planner:
         self.cards: tuple[Card, ...] = ()
         self.processes: Sequence[Process] | None = None
         self._lists: dict[str, tuple[Traits, Sequence[Listed]]] = {}
-        self._unlisted_runners: dict[str, dict[int, float]] = {}  # by server: pid, and when it appeared
+        self._runners, self._early, self._silences = Runners(), EarlyListings(), Silences()
+        self._recent_loads: list[tuple[Load, float, set[str]]] = []  # when, and the GPUs that have noted it
         self._evicting: dict[Key, set[str]] = {}
         self._saved: Saved | None = None  # its notes wait until every server has been heard
         self._unheard = {server.name for server in settings.servers}
@@ -63,6 +65,9 @@ class Planner:
         self.settings = settings
         self._unheard &= {server.name for server in settings.servers}
         self.usage.apply(settings.models)
+        if not settings.eviction.dry_run:
+            for watch in self.watches.values():
+                watch.rehearsed.clear()
 
     def interrupt(self) -> None:
         self.sleepers.interrupt()
@@ -77,7 +82,8 @@ class Planner:
         for gpu in gpus:
             thresholds = thresholds_for(self.settings, gpu.card.id)
             watch = self.watches[gpu.card.id] = before.get(gpu.card.id) or Watch(gpu, thresholds)
-            watch.update(gpu, thresholds, bool(self.ownership.in_memory_of(gpu)), now)
+            holds_models = bool(self.ownership.in_memory_of(gpu)) or self._silences.hold_models_on(gpu.card.id)
+            watch.update(gpu, thresholds, holds_models, now)
             if not self._watching:
                 watch.levels.level = level_of(thresholds, gpu)
             if watch.announced is None and watch.level != "unknown":
@@ -85,6 +91,9 @@ class Planner:
             if watch.announced and watch.announced != watch.level:
                 changes.append(Change(gpu.card.id, watch.announced))
                 watch.announced = watch.level
+        for server in self._silences.ended(self.watches):
+            self._silences.forget(server)
+            self.usage.see(server, (), (), now)
         self.promises.see_gpus(gpus)
         self.sleepers.see_gpus({gpu: watch for gpu, watch in self.watches.items() if not self.is_settling(gpu)}, now)
         self._resume_notes()
@@ -92,23 +101,30 @@ class Planner:
 
     def see_models(self, server: Traits, models: Sequence[Listed] | None, now: float) -> None:
         """None: the server did not answer. Its models are out of reach, but what was seen of them is kept."""
-        loads = [] if models is None else self.usage.see(server.name, models, self.settings.models, now)
+        loads = []
+        if models is None:
+            self._silences.fell_silent(server.name)
+        else:
+            models = self._early.correct(server, models, self.watches, now)
+            loads = self.usage.see(server.name, models, self.settings.models, now)
         if self._lists.get(server.name) != (server, models or ()):
             self._lists[server.name] = server, models or ()
             self._join()
-        for load in loads if self._watching else ():  # to a single look, every model is new
-            self._unlisted_runners.pop(server.name, None)
-            resident = self.ownership.residents[load.key]
-            for gpu, watch in self.watches.items():
-                if self._may_be_in(resident, watch.gpu):
-                    watch.notebook.load_finished(now, load.evicted_under.get(gpu))
+        if models is not None:
+            residents = [self.ownership.residents[server.name, model.name] for model in models]
+            self._silences.answered(server.name, {gpu for resident in residents for gpu in resident.gpus}, now)
+        if loads and self._watching:  # to a single look, every model is new
+            self._runners.load_finished(server.name)
+            self._recent_loads += [(load, now, set()) for load in loads]
+            self._note_loads(now)
         self.sleepers.see_models(server.name, models, now)
         self._unheard.discard(server.name)
         self._resume_notes()
 
     def forget_server(self, name: str) -> None:
         self._lists.pop(name, None)
-        self.usage.forget(name)
+        for memory in (self.usage, self._early, self._silences):
+            memory.forget(name)
         self._join()
 
     def see_processes(self, processes: Sequence[Process], now: float) -> None:
@@ -117,16 +133,11 @@ class Planner:
             return
         self._join()
         self.promises.see_processes(processes, {gpu: watch.gpu for gpu, watch in self.watches.items()})
-        known = {process.pid for process in (processes if before is None else before)}
-        for name, served in self.ownership.served.items():
-            earlier = self._unlisted_runners.get(name, {})
-            pids = (process.pid for process in served)
-            self._unlisted_runners[name] = {
-                pid: earlier.get(pid, now) for pid in pids if pid in earlier or pid not in known
-            }
+        self._runners.see(self.ownership, processes if before is None else before, now)
+        self._note_loads(now)
 
     def decide(self, gpu: str, now: float, *, making_room: bool = False) -> Decision:
-        watch, always = self.watches[gpu], self.settings.eviction.when == "always"
+        watch, always = self.watches[gpu], self._evicts_always
         waivers = rules.MAKING_ROOM if making_room else watch.waivers(always)
         cases, staying = [], []
         for resident in self.ownership.in_memory_of(watch.gpu):
@@ -147,6 +158,9 @@ class Planner:
         elif not hold and watch.level != "emergency" and self.promises.engine_is_starting(gpu, now):
             hold = holds.ENGINE_STARTING
         return Decision(hold, [case.resident for case in cases], staying)
+
+    def is_contended(self, watch: Watch) -> bool | None:
+        return watch.is_contended(self._evicts_always)
 
     def unplaced(self) -> list[tuple[Resident, Hold]]:
         placed = {
@@ -200,9 +214,13 @@ class Planner:
         gpu = settlement.before.card.id
         for touched in self._evicting.pop(resident.key, set()) & self.watches.keys():
             self.watches[touched].fresh_after = now
+        use = self.usage.get(resident.key)
         if left:
-            self._expect_restore(resident, gpu, settlement.freed or 0, now)
-        elif use := self.usage.get(resident.key):
+            self._expect_restore(resident, gpu, settlement.freed, now)
+        elif use and accepted and use.listed.busy and resident.server.drains:
+            use.pause = Pause(now + FIRST_RETRY_S, "it was asked to go when its request ends")
+            return False
+        elif use:
             self.usage.not_evicted(resident.key)
             retry_s = min(FIRST_RETRY_S * 2 ** min(use.failures, 8), LAST_RETRY_S)
             use.pause, use.failures = Pause(now + retry_s, "its last unload failed"), use.failures + 1
@@ -217,12 +235,17 @@ class Planner:
         if self._saved:
             models, notes = self._saved.models, self._saved.notes
         else:
-            models = frozenset(self.ownership.residents)
+            uses = ((key, self.usage.get(key)) for key in self.ownership.residents)
+            models = frozenset(key for key, use in uses if use and not use.listed.loading)
             notebooks = ((gpu, watch.notebook) for gpu, watch in self.watches.items())
             notes = {gpu: book.note for gpu, book in notebooks if book.note and not book.awaits_reading}
         return Saved(
             boot_id=boot_id, models=models, notes=notes, sleepers=self.sleepers.all(), commands=self.promises.commands()
         )
+
+    @property
+    def _evicts_always(self) -> bool:
+        return self.settings.eviction.when == "always"
 
     def _join(self) -> None:
         self.ownership = join(list(self._lists.values()), self.processes or (), {card.id: card for card in self.cards})
@@ -237,6 +260,17 @@ class Planner:
                     self.watches[gpu].notebook.resume(self._saved.notes[gpu])
             self._saved = None
 
+    def _note_loads(self, now: float) -> None:
+        self._recent_loads = [recent for recent in self._recent_loads if now - recent[1] < PLACING_S]
+        for load, _, noted in self._recent_loads:
+            resident = self.ownership.residents.get(load.key)
+            for gpu, watch in self.watches.items():
+                if resident and gpu not in noted and self._may_be_in(resident, watch.gpu):
+                    watch.notebook.load_finished(now, load.evicted_under.get(gpu))
+                    noted.add(gpu)
+            if resident and resident.on_cpu:  # it counts whenever the limit turns to host, which is no new load
+                noted.update(self.watches)
+
     def _may_be_in(self, resident: Resident, gpu: Measure) -> bool:
         """A model whose GPU is still open may be on any."""
         if resident.on_cpu:
@@ -249,13 +283,8 @@ class Planner:
             use = self.usage.get(resident.key)
             if use and use.loading_since is not None and now - use.loading_since < LOADING_S:
                 return True
-        for name, (server, models) in self._lists.items():
-            served, runners = self.ownership.served.get(name, []), self._unlisted_runners.get(name)
-            if server.hides_loading and runners and len(served) > sum(model.device == "gpu" for model in models):
-                appeared = (runners.get(process.pid) for process in served if gpu.card.id in process.held)
-                if any(since is not None and now - since < LOADING_S for since in appeared):
-                    return True
-        return False
+        lists = self._lists.values()
+        return any(self._runners.is_loading(*listing, self.ownership, gpu.card.id, now) for listing in lists)
 
     def _expect_restore(self, resident: Resident, gpu: str, freed: int | None, now: float) -> None:
         if resident.server.needs_restore:

@@ -24,7 +24,6 @@ class Waivers(NamedTuple):
     doubling: bool = False
 
 
-NO_WAIVERS = Waivers()
 UNDER_FLOOR = Waivers(contention=True, doubling=True)
 MAKING_ROOM = Waivers(min_idle=True, contention=True, doubling=True)
 EMERGENCY = Waivers(busy=True, min_idle=True, contention=True, doubling=True)

@@ -31,7 +31,8 @@ class Settlement:
         self.expected = resident.bytes_on(gpu.card.id)
         self._on_cpu = resident.on_cpu
         self._counters, self._host = _Fall(), _Fall()
-        self._last_fall = gpu.at
+        self._last_fall, self._spilled, self._blind = gpu.at, 0, False
+        self.delisted = False  # it was seen gone, though it may be back
         self.see(gpu)
 
     @property
@@ -39,7 +40,8 @@ class Settlement:
         """MemAvailable is the witness only for memory that the counters never showed: a CPU model's, or managed."""
         in_host = self._host.bytes or 0
         unseen = self._on_cpu or (in_host >= HOST_NOISE_BYTES and (self._counters.bytes or 0) < NOISE_BYTES)
-        return self._host.bytes if unseen else self._counters.bytes
+        fall = self._host.bytes if unseen else self._counters.bytes
+        return None if self._blind and (fall or 0) < NOISE_BYTES else fall
 
     @property
     def had_effect(self) -> bool:
@@ -48,14 +50,16 @@ class Settlement:
     def see(self, gpu: Measure) -> None:
         freed = self.freed or 0
         # On a discrete card, what had spilled to GTT moves into the freed VRAM, so both pools count.
-        spilled = gpu.gtt.used or 0 if gpu.gtt and not gpu.card.unified else 0
-        self._counters.see(None if gpu.used is None else gpu.used + spilled)
+        if gpu.gtt and gpu.gtt.used is not None and not gpu.card.unified:
+            self._spilled = gpu.gtt.used
+        self._blind = gpu.used is None
+        self._counters.see(None if gpu.used is None else gpu.used + self._spilled)
         if gpu.available is not None and self.before.limit == "host":
             self._host.see(-gpu.available)
         if (self.freed or 0) - freed > min(NOISE_BYTES, freed // 20):
             self._last_fall = gpu.at
 
-    def is_over(self, delisted: bool, gpu: Measure) -> bool:
+    def is_over(self, gpu: Measure) -> bool:
         complete = self.expected is not None and (self.freed or 0) >= MOST * self.expected
         quiet_s = QUIET_S if complete else QUIET_WHEN_SHORT_S
-        return delisted and self.had_effect and gpu.at - self._last_fall >= quiet_s
+        return self.delisted and self.had_effect and gpu.at - self._last_fall >= quiet_s

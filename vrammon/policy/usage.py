@@ -12,6 +12,7 @@ from vrammon.values.saved import Note
 RETURN_WINDOW_S = 600.0
 MAX_DOUBLINGS = 16
 MAX_REMEMBERED_EVICTIONS = 1000
+FIRST_ROUND_S = 4.0  # models found at the start are equally idle, whichever server answers first
 ORDER_STEP_S = 1e-6  # uses seen in one listing keep their order
 
 
@@ -81,10 +82,11 @@ class Usage:
         uses = self._servers[server] = {}
         newest_first = sorted({model.activity for model in models if model.activity is not None}, reverse=True)
         lag = {activity: place * ORDER_STEP_S for place, activity in enumerate(newest_first)}
+        first_seen = self._started if at_start and now - self._started < FIRST_ROUND_S else now
         loads = []
         for model in models:
             key, use = (server, model.name), before.get(model.name)
-            moment = (self._started if at_start else now) - lag.get(model.activity or 0, 0.0)
+            moment = first_seen - lag.get(model.activity or 0, 0.0)
             if model.loads > (use.listed.loads if use else 0):
                 eviction = self._evictions.pop(key, None)
                 loads.append(Load(key, eviction.notes if eviction else {}))

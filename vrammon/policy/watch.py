@@ -47,7 +47,7 @@ class Watch:
 
     def update(self, gpu: Measure, thresholds: Thresholds, holds_models: bool, now: float) -> None:
         self.gpu, self.thresholds = gpu, thresholds
-        self.levels.update(thresholds, gpu, now)
+        self.levels.update(thresholds, gpu)
         self.notebook.update(gpu, holds_models, now)
         if gpu.available is None:
             return

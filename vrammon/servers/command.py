@@ -10,13 +10,15 @@ ASK_TIMEOUT_S = 5.0
 
 class CommandServer(Adapter):
     def __init__(self, settings: ServerSettings) -> None:
-        self.traits = traits_of(settings, needs_restore=bool(settings.restore))
+        self.traits = traits_of(settings, needs_restore=bool(settings.restore), lists_early=True)
         self._settings = settings
 
     async def models(self) -> list[Listed]:
-        if not await self._ask(self._settings.test):
+        if await self._ask(self._settings.test) != 0:
             return []
-        return [Listed(self.traits.name, busy=await self._ask(self._settings.busy) if self._settings.busy else None)]
+        # Any other status is a broken probe, which must not pass for idle.
+        busy = {0: True, 1: False}.get(await self._ask(self._settings.busy)) if self._settings.busy else None
+        return [Listed(self.traits.name, busy=busy)]
 
     async def unload(self, name: str) -> None:
         await self._do(self._settings.unload)
@@ -24,8 +26,8 @@ class CommandServer(Adapter):
     async def restore(self, name: str) -> None:
         await self._do(self._settings.restore)
 
-    async def _ask(self, argv: tuple[str, ...]) -> bool:
-        return await _status(argv, min(ASK_TIMEOUT_S, self._settings.timeout_s), spare_offspring=False) == 0
+    async def _ask(self, argv: tuple[str, ...]) -> int:
+        return await _status(argv, min(ASK_TIMEOUT_S, self._settings.timeout_s), spare_offspring=False)
 
     async def _do(self, argv: tuple[str, ...]) -> None:
         if status := await _status(argv, self._settings.timeout_s, spare_offspring=True):

@@ -70,7 +70,7 @@ class HttpAdapter(Adapter):
             raise ServerError(f"{answer}; put its API key in a file, and name that in api_key_file")
         if 300 <= reply.status < 400:
             raise ServerError(f"{answer}, a redirect, which is never followed; set url to where it leads")
-        raise ServerError(f"{answer}; is it really {self.traits.kind}?" if reply.status == 404 else answer)
+        raise ServerError(f"{answer}, so it may not be {self.traits.kind}" if reply.status == 404 else answer)
 
     def decode(self, path: str, reply: Reply, shape: type[T]) -> T:
         self.check(path, reply)

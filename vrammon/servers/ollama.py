@@ -22,6 +22,7 @@ class Entry(Struct):
     size_vram: Bytes | None = None
     digest: str = ""
     expires_at: datetime | None = None
+    context_length: int | None = None
     remote_host: str = ""
 
 
@@ -47,6 +48,8 @@ class Ollama(HttpAdapter):
         self._obstacle: str | None = None
         self._aliases: dict[str, tuple[str, ...]] = {}
         self._weights: dict[str, str | None] = {}
+        self._lacks_tags = False
+        self._loads: dict[str, tuple[object, int]] = {}  # what each model looked like, and how often that has changed
 
     async def recognise(self) -> None:
         if b'"all_models_loaded"' in (await self.request("GET", "/api/v1/health")).body:
@@ -59,8 +62,9 @@ class Ollama(HttpAdapter):
         entries = (await self.get("/api/ps", Models)).models or []
         if any(entry.size == 0 and entry.expires_at and entry.expires_at.year == 2099 for entry in entries):
             raise ServerError(IS_LEMONADE)
-        if self._aliases.keys() != {entry.name for entry in entries}:
+        if self._lacks_tags or self._aliases.keys() != {entry.name for entry in entries}:
             await self._learn_aliases(entries)
+        self._loads = {entry.name: self._count_loads(entry) for entry in entries}
         return [self._listed(entry) for entry in entries]
 
     async def unload(self, name: str) -> None:
@@ -81,16 +85,27 @@ class Ollama(HttpAdapter):
     async def _learn_aliases(self, entries: list[Entry]) -> None:
         """A model is listed under the name that loaded it, and a pin may use a copy's name."""
         copies: dict[str, list[str]] = {}
-        if any(entry.name not in self._aliases for entry in entries):
-            with suppress(ServerError):
-                for tag in (await self.get("/api/tags", Models)).models or []:
+        known = {} if self._lacks_tags else self._aliases
+        self._lacks_tags = False
+        if any(entry.name not in known for entry in entries):
+            try:
+                tags = await self.get_if_there("/api/tags", Models)
+                for tag in (tags and tags.models) or []:
                     copies.setdefault(tag.digest, []).append(tag.name)
+            except ServerError:
+                known, self._lacks_tags = self._aliases, True
         copies.pop("", None)
         self._aliases = {
-            entry.name: self._aliases.get(entry.name) or _with_short_forms([entry.name, *copies.get(entry.digest, [])])
+            entry.name: known.get(entry.name) or _with_short_forms([entry.name, *copies.get(entry.digest, [])])
             for entry in entries
         }
         self._weights = {name: blob for name, blob in self._weights.items() if name in self._aliases}
+
+    def _count_loads(self, entry: Entry) -> tuple[object, int]:
+        """A request for a longer context reloads the model, perhaps between two lists."""
+        present = entry.digest, entry.size, entry.size_vram, entry.context_length
+        earlier, loads = self._loads.get(entry.name, (None, 0))
+        return present, loads + (present != earlier)
 
     def _listed(self, entry: Entry) -> Listed:
         expires = entry.expires_at.timestamp() if entry.expires_at and entry.expires_at.year > 1 else None
@@ -102,6 +117,7 @@ class Ollama(HttpAdapter):
             # An idle model is dropped when it expires. A date still to come proves nothing.
             busy=True if expires is not None and expires < time.time() else None,
             activity=expires,
+            loads=self._loads[entry.name][1],
             aliases=self._aliases[entry.name],
             weights=self._weights.get(entry.name),
             obstacle=self._obstacle,

@@ -62,15 +62,18 @@ def read_document(data: bytes) -> object:
     try:
         node = yaml.compose(data, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise ValueError(_syntax_error(error)) from None
+        raise ValueError(_syntax_error(error, data)) from None
     except yaml.YAMLError as error:
         raise ValueError(f"is not UTF-8 text ({str(error).splitlines()[0]}); save it as UTF-8") from None
     return None if node is None else _Expander().expand(node, ())
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> str:
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
     # PyYAML's own text quotes the line, which may hold a secret.
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    for number, text in enumerate(data.splitlines()[:line], 1):
+        if "\N{NO-BREAK SPACE}".encode() in text.partition(b"#")[0]:
+            return f"line {number}: it has a no-break space, as text copied from a web page may; use a plain space"
     problem = error.problem or "syntax error"
     if error.context_mark and error.context_mark.line + 1 != line:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"

@@ -121,7 +121,7 @@ def _read_eviction(section: Section) -> Eviction:
 
 def _read_servers(top: Section) -> tuple[ServerSettings, ...]:
     servers: dict[str, ServerSettings] = {}
-    for entry in top.sections("servers", None, MAX_SERVERS):
+    for entry in top.sections("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS, MAX_SERVERS):
         server = entries.read_server(entry)
         if server.name in servers:
             raise entry.error("name", f"two servers are called {server.name!r}; give each its own `name`")

@@ -12,6 +12,8 @@ T = TypeVar("T")
 D = TypeVar("D")
 Word = TypeVar("Word", bound=str)
 
+BELONG_UNDER = {"dry_run": "eviction", "min_idle": "eviction", "warning": "thresholds", "critical": "thresholds"}
+
 
 class ConfigError(ValueError):
     """The configuration is wrong. The message says where, and what would be right."""
@@ -59,6 +61,8 @@ class Section:
                 from difflib import get_close_matches
 
                 guess = "".join(f"did you mean {close}? " for close in get_close_matches(str(key), keys, 1))
+                if not self.path and key in BELONG_UNDER:
+                    guess = f"it belongs under `{BELONG_UNDER[str(key)]}:`; "
                 raise self.error(key, f"unknown key; {guess}the keys here are {', '.join(keys)}")
 
     def error(self, key: str | None, problem: str) -> ConfigError:
@@ -88,7 +92,7 @@ class Section:
         words = self.many(key, str)
         if self.has(key) and (not words or not words[0] or "\0" in "".join(words)):
             raise self.error(key, "must name a program, such as [/usr/local/bin/shed]")
-        return words
+        return (str(self._folder / expanduser(words[0])), *words[1:]) if words and "/" in words[0] else words
 
     def file(self, key: str) -> Path | None:
         """A relative path counts from the configuration's own folder, so every command finds the same file."""

@@ -31,7 +31,8 @@ def size(text: str) -> int:
     if not match or (match[2] and match[2] not in SIZE_UNITS):
         raise ValueError(f"{text!r} is not a size; write it like 512MiB, 1.5GiB or 2GB")
     if not match[2] and Decimal(match[1]):
-        raise ValueError(f"{text!r} needs a unit, such as {match[1]}MiB or {match[1]}GiB")
+        forms = f"{match[1]}B" if Decimal(match[1]) >= 2**20 else f"{match[1]}MiB or {match[1]}GiB"
+        raise ValueError(f"{text!r} needs a unit, such as {forms}")
     value = int(Decimal(match[1]) * SIZE_UNITS[match[2] or "b"])
     if value > MAX_SIZE:
         raise ValueError(f"{text!r} is more than any machine has; write it like 20GiB")

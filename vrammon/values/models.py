@@ -59,3 +59,4 @@ class Traits(Struct, frozen=True, kw_only=True):
     asks_busy: bool = False  # busy is not in its list, but can be asked for
     needs_restore: bool = False
     hides_loading: bool = False  # a model's process holds memory before the model is listed
+    lists_early: bool = False  # a model may be listed before it holds memory

@@ -107,6 +107,11 @@ function gpuCard(gpu, { status, receipts, trend, interval }) {
   );
 }
 
+function outcome({ outcome, freed_bytes: freed }) {
+  if (outcome === "no_effect" && freed === null) return "effect unknown";
+  return OUTCOMES[outcome] ?? `freed ${size(freed)}`;
+}
+
 function receiptList(receipts) {
   const rows = receipts
     .slice(-MOST_RECEIPTS)
@@ -122,7 +127,7 @@ function receiptList(receipts) {
           html("small", "", `${receipt.server}, ${receipt.gpu}, ${new Date(receipt.time).toLocaleString()}`),
           html("span", "reason", receipt.reason + (receipt.expected_bytes ? `; ${size(receipt.expected_bytes)} expected` : "")),
         ),
-        html("span", "figure", OUTCOMES[receipt.outcome] ?? `freed ${size(receipt.freed_bytes)}`),
+        html("span", "figure", outcome(receipt)),
       ),
     );
   const list = rows.length ? html("ul", "rows receipts", rows) : html("p", "quiet", "None so far.");
