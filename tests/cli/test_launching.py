@@ -137,7 +137,10 @@ class TestPassingThrough:
 
     @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
     def test_signals_and_output_as_it_comes(self, product, card, engine, number):
-        code = f"import os, signal\nsignal.signal({number}, lambda *_: os._exit(42))\nprint('up', flush=True)\ninput()"
+        code = (
+            f"import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [{number}]); print('up', flush=True)\n"
+            f"raise SystemExit(signal.sigtimedwait([{number}], 30) and 42)"
+        )
         argv = product.argv("exec", *engine, "--", sys.executable, "-c", code)
         with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as command:
             assert command.stdout.readline() == b"up\n"
