@@ -63,6 +63,7 @@ async def _costs_ms(gpu_count, model_count, process_count):
         async with Engine(files, Settings(), None) as engine:
             engine.observer.fleet.add(Embedded(server))
             await soon(lambda: sum(len(gpu.models) for gpu in engine.status().gpus) == model_count)
+            await asyncio.sleep(5)  # the scans that follow the loads would be counted in the first steps
 
             async def list_models():
                 server.loaded[2000] = Model("model2000", pid=2000, last_used=next(uses))

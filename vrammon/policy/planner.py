@@ -264,19 +264,20 @@ class Planner:
         self._recent_loads = [recent for recent in self._recent_loads if now - recent[1] < PLACING_S]
         for load, _, noted in self._recent_loads:
             resident = self.ownership.residents.get(load.key)
-            for gpu, watch in self.watches.items():
-                if resident and gpu not in noted and self._may_be_in(resident, watch.gpu):
-                    watch.notebook.load_finished(now, load.evicted_under.get(gpu))
-                    noted.add(gpu)
+            for gpu in self._possible_gpus(resident) - noted if resident else ():
+                self.watches[gpu].notebook.load_finished(now, load.evicted_under.get(gpu))
+                noted.add(gpu)
             if resident and resident.on_cpu:  # it counts whenever the limit turns to host, which is no new load
                 noted.update(self.watches)
 
-    def _may_be_in(self, resident: Resident, gpu: Measure) -> bool:
+    def _possible_gpus(self, resident: Resident) -> set[str]:
         """A model whose GPU is still open may be on any."""
         if resident.on_cpu:
-            return gpu.limit == "host"
+            return {gpu for gpu, watch in self.watches.items() if watch.gpu.limit == "host"}
         use = self.usage.get(resident.key)
-        return gpu.card.id in resident.gpus if resident.gpus else bool(use and use.listed.device == "gpu")
+        if resident.gpus or not use or use.listed.device != "gpu":
+            return {gpu for gpu in resident.gpus if gpu in self.watches}
+        return set(self.watches)
 
     def _is_loading(self, gpu: Measure, now: float) -> bool:
         for resident in self.ownership.in_memory_of(gpu):
