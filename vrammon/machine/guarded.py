@@ -1,7 +1,6 @@
 """Blocking reads that may never return."""
 
 import asyncio
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,21 +19,18 @@ class GuardedReads:
     async def gather(self, reads: Mapping[str, Callable[[], Any]], patience_s: float = PATIENCE_S) -> dict[str, Any]:
         """The results by name. A stuck read has none."""
         results: dict[str, Any] = {}
-        while waiting := [name for name in reads if name not in results and name not in self._in_flight]:
-            abandoned = threading.Event()
+        while batch := [read for read in reads.items() if read[0] not in results and read[0] not in self._in_flight]:
             try:
                 async with asyncio.timeout(patience_s):
-                    await self._hop({name: reads[name] for name in waiting}, results, abandoned)
+                    await self._hop(batch, results)
             except TimeoutError:
                 continue
             finally:
-                abandoned.set()
+                batch.clear()  # a thread that was stuck must not go on with the rest
         return dict(results)
 
-    def _run(self, reads: dict[str, Callable[[], Any]], results: dict[str, Any], abandoned: threading.Event) -> None:
-        for name, read in reads.items():
-            if abandoned.is_set():
-                return
+    def _run(self, batch: list[tuple[str, Callable[[], Any]]], results: dict[str, Any]) -> None:
+        for name, read in batch:
             self._in_flight.add(name)
             try:
                 results[name] = read()

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from os import PathLike
 from typing import Self
 
@@ -15,7 +16,6 @@ from vrammon.monitor.collector import Figures, VrammonCollector
 from vrammon.monitor.engine import Engine
 from vrammon.monitor.report import gpu_report
 from vrammon.plumbing.log import log
-from vrammon.plumbing.threads import THREADS
 from vrammon.servers.embedded import Embedded
 from vrammon.settings import Settings
 from vrammon.settings.entries import EVENTS, HOOK_TIMEOUT_S
@@ -32,7 +32,8 @@ def sample(settings: Settings | None = None, *, root: str | PathLike[str] = "/")
         async with Engine(Files(root), settings or Settings(), None, watching=False) as engine:
             return list(engine.status().gpus)
 
-    return THREADS.submit(lambda: asyncio.run(look())).result()  # the caller's thread may have a loop of its own
+    with ThreadPoolExecutor(1) as thread:  # the caller's thread may have a loop of its own
+        return thread.submit(asyncio.run, look()).result()
 
 
 class Monitor:
