@@ -81,7 +81,12 @@ async def _costs_ms(gpu_count, model_count, process_count):
                 "a scan of every process": scan,
                 "a scrape": scrape,
             }
-            return {name: min([await _cpu_ms(step) for _ in range(30)]) for name, step in steps.items()}
+            costs = {name: [] for name in steps}
+            for _ in range(20):  # in rounds, since a host's speed drifts and one burst of tries sees only one speed
+                for name, step in steps.items():
+                    costs[name] += [await _cpu_ms(step) for _ in range(3)]
+                await asyncio.sleep(0.5)
+            return {name: min(tries) for name, tries in costs.items()}
 
 
 async def _cpu_ms(step):
