@@ -7,6 +7,7 @@ from vrammon.policy.levels import ignored_limits
 from vrammon.policy.pressure import measure
 from vrammon.settings import places
 from vrammon.settings.schema import thresholds_for
+from vrammon.settings.thresholds import CRITICAL_ABOVE
 from vrammon.values.text import printable, size_text
 
 
@@ -16,8 +17,8 @@ def command(here: Here) -> None:
     """Validate the configuration."""
     settings, path = here.settings, places.config_file(here.config)
     if all(threshold.level == "warning" for threshold in settings.thresholds.levels):
-        explicit = any(each.above and each.above >= 0.9 for each in settings.thresholds.levels)
-        why = " A warning of 90% or more drops the default one." if explicit else ""
+        explicit = any(each.above and each.above >= CRITICAL_ABOVE for each in settings.thresholds.levels)
+        why = f" A warning of {CRITICAL_ABOVE:.0%} or more drops the default one." if explicit else ""
         remark(f"No critical level is in force, so only host_floor evicts.{why}")
     remark(*(f"{finding.problem} {finding.remedy}" for finding in idle_settings(settings)))
     sample = survey(here.files, settings, nvidia=False)

@@ -92,19 +92,18 @@ class Section:
         words = self.many(key, str)
         if self.has(key) and (not words or not words[0] or "\0" in "".join(words)):
             raise self.error(key, "must name a program, such as [/usr/local/bin/shed]")
-        return (str(self._folder / expanduser(words[0])), *words[1:]) if words and "/" in words[0] else words
+        return (str(self._located(words[0])), *words[1:]) if words and "/" in words[0] else words
 
     def file(self, key: str) -> Path | None:
-        """A relative path counts from the configuration's own folder, so every command finds the same file."""
         text = self.get(key, str, None)
         if text is not None and not (text and text.isprintable()):
             raise self.error(key, "must be a path")
-        return None if text is None else self._folder / expanduser(text)
+        return None if text is None else self._located(text)
 
     def section(self, key: str, keys: Sequence[str] | None) -> "Section":
         return Section(self.values.get(key), self._place(key), keys, self._folder)
 
-    def sections(self, key: str, keys: Sequence[str] | None, most: int) -> list["Section"]:
+    def sections(self, key: str, keys: Sequence[str], most: int) -> list["Section"]:
         items = self.values.get(key) or []
         if not isinstance(items, list | tuple):
             raise self.error(key, "must be a list; start each entry with `- `")
@@ -119,6 +118,10 @@ class Section:
             return parse(str(value))
         except ValueError as error:
             raise self.error(key, str(error)) from None
+
+    def _located(self, path: str) -> Path:
+        """A relative path counts from the configuration's own folder, so every command finds the same file."""
+        return self._folder / expanduser(path)
 
     def _place(self, key: str | None) -> str:
         return ".".join(str(part) for part in (self.path, key) if part)

@@ -21,7 +21,12 @@ class Threshold(Struct, frozen=True):
     hold_s: float = 0.0
 
 
-DEFAULTS = (Threshold("warning", 0.8, hold_s=1.0), Threshold("critical", 0.9, hold_s=1.0), Threshold("emergency"))
+CRITICAL_ABOVE = 0.9
+DEFAULTS = (
+    Threshold("warning", 0.8, hold_s=1.0),
+    Threshold("critical", CRITICAL_ABOVE, hold_s=1.0),
+    Threshold("emergency"),
+)
 
 
 class Thresholds(Struct, frozen=True):
