@@ -57,3 +57,12 @@ def product(folder, machine):
 def standins():
     with StandIns() as standins:
         yield standins
+
+
+@pytest.fixture
+def terminal():
+    """The descriptors of a pseudo-terminal: the test's end, and the command's."""
+    ends = os.openpty()
+    yield ends
+    for end in ends:
+        os.close(end)

@@ -147,13 +147,11 @@ class TestPassingThrough:
             command.send_signal(number)
             assert command.wait(30) == 42
 
-    def test_the_terminal(self, product, card, engine):
-        ours, theirs = os.openpty()
+    def test_the_terminal(self, product, card, terminal, engine):
+        ours, theirs = terminal
         argv = product.argv("exec", *engine, "--", "sh", "-c", "test -t 0 -a -t 1 -a -t 2 && echo yes")
         subprocess.run(argv, stdin=theirs, stdout=theirs, stderr=theirs, check=True)
         assert os.read(ours, 100) == b"yes\r\n"
-        os.close(ours)
-        os.close(theirs)
 
 
 @pytest.mark.parametrize(

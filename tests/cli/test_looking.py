@@ -96,14 +96,12 @@ def test_status_of_eight_gpus_fits_80_columns_and_names_stay_text(product, machi
 
 
 @pytest.mark.parametrize(("no_color", "coloured"), [("", True), ("1", False)])
-def test_colour_needs_a_terminal_and_respects_no_color(product, card, no_color, coloured):
-    ours, theirs = os.openpty()
+def test_colour_needs_a_terminal_and_respects_no_color(product, card, terminal, no_color, coloured):
+    ours, theirs = terminal
     subprocess.run(
         product.argv("status"), stdout=theirs, env=os.environ | {"NO_COLOR": no_color, "TERM": "xterm"}, check=True
     )
     assert (b"32m" in os.read(ours, 4096)) == coloured
-    os.close(ours)
-    os.close(theirs)
 
 
 def findings(machine, files=Files, **settings):

@@ -10,6 +10,7 @@ from tests.support.machines import DGPU, DGPU2, Card, gib
 from tests.support.product import quick
 from tests.support.standins import ComfyUi, Lemonade, LlamaCpp, Ollama, Vllm, Webhook
 from tests.support.waiting import eventually
+from vrammon.simulation.machine import device_folder
 from vrammon.values.text import GIB
 
 
@@ -202,7 +203,7 @@ def test_vllm_is_restored_after_a_restart_once_there_is_room_and_no_command_runs
 
 
 def test_a_command_server_is_stopped_and_restored(product, machine, card, folder):
-    counter, mark = machine.root / f"sys/bus/pci/devices/{DGPU}/mem_info_vram_used", folder / "running"
+    counter, mark = machine.root / device_folder(DGPU) / "mem_info_vram_used", folder / "running"
     mark.touch()
     card.hold("server", 8)
     stop = ["sh", "-c", 'rm "$0"; echo 0 > "$1.new"; mv "$1.new" "$1"', str(mark), str(counter)]
@@ -238,7 +239,7 @@ def test_what_was_freed_is_unknown_if_the_gpu_cannot_be_read_afterwards(product,
     server = standins.start(Ollama, card)
     server.load("model", 8)
     daemon = start_with(product, server, eviction={"settle": "500ms"})
-    counter = f"sys/bus/pci/devices/{DGPU}/mem_info_vram_used"
+    counter = f"{device_folder(DGPU)}/mem_info_vram_used"
     server.unload = lambda name: (machine.put(counter, "garbage"), server.models.pop(name))
     card.hold("game", 15.5)
     receipt = daemon.wait_for("evicted")

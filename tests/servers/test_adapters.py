@@ -41,6 +41,12 @@ async def only(adapter):
     return model
 
 
+async def shown(server, adapter, fields, names):
+    server.load("model", 4, **fields)
+    model = await only(adapter)
+    return {name: getattr(model, name) for name in names}
+
+
 @pytest.mark.parametrize("kind", KINDS)
 async def test_watching_only_reads_and_an_unload_takes_the_model(connect, kind):
     server, adapter = connect(kind)
@@ -132,10 +138,7 @@ async def test_ollama_answering_with_a_load_is_a_failure(connect):
     ],
 )
 async def test_what_ollamas_list_shows(connect, fields, expected):
-    server, adapter = connect(Ollama)
-    server.load("model", 4, **fields)
-    model = await only(adapter)
-    assert {name: getattr(model, name) for name in expected} == expected
+    assert await shown(*connect(Ollama), fields, expected.keys()) == expected
 
 
 async def test_ollamas_copies_and_short_names_are_aliases_so_that_a_pin_holds(connect):
@@ -189,10 +192,7 @@ async def test_a_single_model_llama_server_is_not_a_router(connect):
     ],
 )
 async def test_what_lemonades_list_shows(connect, fields, expected):
-    server, adapter = connect(Lemonade)
-    server.load("model", 4, **fields)
-    model = await only(adapter)
-    assert {name: getattr(model, name) for name in expected} == expected
+    assert await shown(*connect(Lemonade), fields, expected.keys()) == expected
 
 
 async def test_lemonade_is_never_sent_a_request_that_unloads_everything(connect):

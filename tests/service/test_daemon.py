@@ -157,16 +157,14 @@ def test_a_blocked_stderr_stalls_neither_the_loop_nor_the_exit(product, card):
     os.close(writing)
 
 
-def test_on_a_terminal_the_log_is_plain_text(product, card, standins):
-    server, (ours, theirs) = standins.start(Ollama), os.openpty()
+def test_on_a_terminal_the_log_is_plain_text(product, card, standins, terminal):
+    server, (ours, theirs) = standins.start(Ollama), terminal
     server.load(HOSTILE, 1)
     product.start({"servers": [server.entry()]}, wait=False, stderr=theirs)
     text = b""
     while b"$(id)" not in text:
         text += os.read(ours, 4096)
     assert b" info    models changed server='ollama'" in text and b"\x1b" not in text
-    os.close(ours)
-    os.close(theirs)
 
 
 @pytest.mark.parametrize("request_line", [b"nonsense\n", b'{"type":"AskRoom"}\n', b"[" * 300_000 + b"\n"], ids=len)

@@ -44,7 +44,7 @@ class Faulty(fuse.Operations):
 
 
 def exit_with(parent):
-    while os.getppid() == parent and not Path(f"{fault_file}.stop").exists():
+    while os.getppid() == parent:
         time.sleep(0.05)
     os._exit(0)
 

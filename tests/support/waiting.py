@@ -9,16 +9,16 @@ import pytest
 PATIENCE_S = 30
 
 
-def eventually(check, patience_s=PATIENCE_S):
-    deadline = time.monotonic() + patience_s
+def eventually(check):
+    deadline = time.monotonic() + PATIENCE_S
     while not (found := check()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.03)
     return found
 
 
-async def soon(check, patience_s=PATIENCE_S):
-    async with asyncio.timeout(patience_s):
+async def soon(check):
+    async with asyncio.timeout(PATIENCE_S):
         while not (found := check()):
             await asyncio.sleep(0.02)
     return found
