@@ -28,10 +28,19 @@ def folder():
 @pytest.fixture(autouse=True)
 def own_environment(monkeypatch, folder):
     for name in list(os.environ):
-        if name.endswith("_VISIBLE_DEVICES") or name in ("NOTIFY_SOCKET", "STATE_DIRECTORY", "RUNTIME_DIRECTORY"):
+        if name.endswith("_VISIBLE_DEVICES") or name in (
+            "NOTIFY_SOCKET",
+            "STATE_DIRECTORY",
+            "RUNTIME_DIRECTORY",
+            "ZE_AFFINITY_MASK",
+            "CUDA_DEVICE_ORDER",
+            "SUDO_USER",
+        ):
             monkeypatch.delenv(name)
     (folder / "vrammon.yaml").touch()
     monkeypatch.setenv("VRAMMON_CONFIG", str(folder / "vrammon.yaml"))
+    monkeypatch.setenv("VRAMMON_TEST_SYSTEM", str(folder / "system"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
     monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder / "run"))
     monkeypatch.setenv("PATH", f"{folder / 'bin'}:{os.environ['PATH']}")

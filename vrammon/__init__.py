@@ -4,21 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vrammon.monitor.library import Monitor, sample
+    from vrammon.library.monitor import Monitor, sample
+    from vrammon.library.reserving import reserve
     from vrammon.settings import Settings
     from vrammon.values.models import Model, Server
     from vrammon.values.reports import Event, Gpu
 
-__all__ = ["Event", "Gpu", "Model", "Monitor", "Server", "Settings", "sample"]
+__all__ = ["Event", "Gpu", "Model", "Monitor", "Server", "Settings", "reserve", "sample"]
 
 _HOMES = {
     "Event": "values.reports",
     "Gpu": "values.reports",
     "Model": "values.models",
-    "Monitor": "monitor.library",
+    "Monitor": "library.monitor",
     "Server": "values.models",
     "Settings": "settings",
-    "sample": "monitor.library",
+    "reserve": "library.reserving",
+    "sample": "library.monitor",
 }
 
 

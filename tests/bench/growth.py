@@ -9,13 +9,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 from prometheus_client import generate_latest
+from vrammon.monitor.collector import VrammonCollector
 
 from tests.bench.rig import Row, add_cards, bench_machine, own_places, resident_mib
 from tests.support.machines import Card
 from tests.support.waiting import free_port, soon
 from vrammon.machine.files import Files
 from vrammon.machine.processes import Scanner
-from vrammon.monitor.collector import VrammonCollector
 from vrammon.monitor.engine import Engine
 from vrammon.servers.embedded import Embedded
 from vrammon.service.daemon import Daemon

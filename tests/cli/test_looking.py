@@ -20,7 +20,7 @@ from vrammon.machine.snapshot import Replay
 from vrammon.simulation.machine import KFD_NODES
 from vrammon.values.text import GIB
 
-SNAPSHOT_1 = REPOSITORY / "tests/cli/simulated-snapshot-format-1.json"
+SNAPSHOT_1 = REPOSITORY / "tests/history/format-1/simulated-snapshot.json"
 
 
 def test_version():
@@ -132,7 +132,8 @@ def test_doctor_explains_a_sound_machine_and_exits_0(product, machine):
         ),
         (lambda machine: (machine.root / KFD_NODES / "1/properties").unlink(), "PrivateDevices="),
         (lambda machine: (machine.root / "dev/kfd").unlink(), "/dev/kfd"),
-        (lambda machine: machine.add_function(DGPU, 0x8086, 0xE20B, "xe"), "Intel"),
+        (lambda machine: machine.add_function(DGPU, 0x8086, 0xE20B, "xe"), "CONFIG_CGROUP_DMEM"),
+        (lambda machine: machine.add_function(DGPU, 0x8086, 0x56A0, "i915"), "only on xe"),
         (lambda machine: machine.add_function(DGPU, 0x10DE, 0x2684, "nouveau"), "nouveau"),
         (lambda machine: machine.add_function(DGPU, 0x1002, 0x744C, "vfio-pci"), "virtual machine"),
     ],
@@ -180,8 +181,8 @@ def test_doctor_gives_lines_for_an_unlisted_server_that_work_and_does_not_contac
     machine.add_process(11, "llama-server", arguments=["--port", "1", "--model", "a.gguf"], parent=10)
     machine.add_process(12, "llama-server", arguments=["--port", "2", "-m", "b.gguf"], cgroup="/b.service")
     assert product.run("doctor").returncode == 1 and server.requests == []
-    lines = [finding["remedy"].partition("\n")[2] for finding in product.json("doctor")["findings"]]
-    servers = [yaml.safe_load(text)["servers"][0] for text in lines]
+    (finding,) = product.json("doctor")["findings"]
+    servers = yaml.safe_load(finding["remedy"].partition("\n")[2])["servers"]
     assert [server["kind"] for server in servers] == ["llama.cpp", "command"] and servers[0]["url"] == server.url
     assert vrammon.Settings.from_dict({"servers": servers}).servers[1].unload == ("systemctl", "stop", "b.service")
 

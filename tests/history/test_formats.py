@@ -4,7 +4,7 @@ from msgspec import structs
 
 from vrammon.history import formats
 from vrammon.values.reports import Event
-from vrammon.values.saved import Command, Note, Saved, Sleeper
+from vrammon.values.saved import Baseline, Command, Saved, Stopped
 
 # Format 1, as it was released. These two texts must open in every later version.
 RECEIPT_1 = (
@@ -31,18 +31,19 @@ RECEIPT = Event(
     expected_bytes=22,
     freed_bytes=21,
     reason="critical",
+    message="Unloaded qwen3:32b (0 MiB): critical",
 )
 
 
 def test_format_1_opens_whole(folder):
     (folder / "history.jsonl").write_text(RECEIPT_1)
     (folder / "state.json").write_text(STATE_1)
-    assert formats.read_receipts(folder) == [RECEIPT]
-    assert formats.read_state(folder) == Saved(
+    assert formats.read_log(folder, formats.RECEIPTS) == [RECEIPT]
+    assert formats.read_record(folder, Saved) == Saved(
         boot_id="b",
         models=frozenset({("ollama", "m")}),
-        notes={"0000:03:00.0": Note(5, 1)},
-        sleepers=(Sleeper("vllm", "v", {"0000:03:00.0": 9}),),
+        baselines={"0000:03:00.0": Baseline(5, 1)},
+        stopped=(Stopped("vllm", "v", {"0000:03:00.0": 9}),),
         commands=(Command(7, 8),),
     )
 
@@ -51,18 +52,21 @@ def test_format_1_opens_whole(folder):
 def test_a_write_cut_anywhere_loses_only_itself(folder, length, rubbish):
     (folder / "history.jsonl").write_bytes((RECEIPT_1 + RECEIPT_1[:length]).encode() + b"\0" + rubbish)
     later = structs.replace(RECEIPT, model="later\n\u2028")
-    formats.append_receipt(folder, later)
-    assert formats.read_receipts(folder) == [RECEIPT, later]
+    formats.append_event(folder, later)
+    assert formats.read_log(folder, formats.RECEIPTS) == [RECEIPT, later]
 
 
 def test_a_line_of_a_later_format_is_skipped_and_kept(folder):
     (folder / "history.jsonl").write_text(RECEIPT_1.replace('"format":1', '"format":2'))
-    formats.append_receipt(folder, RECEIPT)
-    assert formats.read_receipts(folder) == [RECEIPT] and '"format":2' in (folder / "history.jsonl").read_text()
+    formats.append_event(folder, RECEIPT)
+    assert (
+        formats.read_log(folder, formats.RECEIPTS) == [RECEIPT]
+        and '"format":2' in (folder / "history.jsonl").read_text()
+    )
 
 
 def test_the_file_is_bounded_and_keeps_the_latest(folder):
     (folder / "history.jsonl").write_text(RECEIPT_1 * (formats.MAX_FILE_BYTES // len(RECEIPT_1)))
-    formats.append_receipt(folder, structs.replace(RECEIPT, model="newest"))
-    assert len((folder / "history.jsonl").read_text().splitlines()) == formats.KEPT_RECEIPTS
-    assert formats.read_receipts(folder)[-1].model == "newest"
+    formats.append_event(folder, structs.replace(RECEIPT, model="newest"))
+    assert len((folder / "history.jsonl").read_text().splitlines()) == formats.KEPT_EVENTS
+    assert formats.read_log(folder, formats.RECEIPTS)[-1].model == "newest"

@@ -48,6 +48,7 @@ def test_a_command_and_a_webhook_get_each_change_of_level(product, card, standin
         "previous_level": "ok",
         "pressure": 23 / 24,
         "available": GIB,
+        "message": "The AMD GPU 744c is at critical: 96% full, with 1.0 GiB available",
         "contended": True,
     }
     assert (calls[0]["env"]["VRAMMON_CONTENDED"], calls[0]["env"]["VRAMMON_AVAILABLE"]) == ("true", str(GIB))

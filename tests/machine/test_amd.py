@@ -5,8 +5,6 @@ import pytest
 import vrammon
 from tests.support.machines import APU, DGPU, DGPU2, add_discrete, add_halo, gib
 from vrammon.machine.files import Files
-from vrammon.machine.sampler import Sampler
-from vrammon.settings import Settings
 from vrammon.simulation.machine import KFD_NODES, SimulatedMachine, device_folder
 from vrammon.values.text import GIB
 
@@ -115,20 +113,21 @@ def test_without_meminfo_an_apu_is_unknown_and_a_card_is_not(machine):
 def test_ordinals_follow_kfd_with_partitions_and_skip_what_the_container_lacks(machine):
     for gpu, partitions in (("0000:63:00.0", 8), ("0000:43:00.0", 1), ("0000:03:00.0", 4)):
         add_discrete(machine, gpu, partitions=partitions)
-    assert [gpu.ordinals for gpu in sample(machine).values()] == [(9, 10, 11, 12), (8,), tuple(range(8))]
+    assert [gpu.ordinals for gpu in sample(machine).values()] == [tuple(range(8)), (8,), (9, 10, 11, 12)]
     (machine.root / "dev/dri/renderD136").unlink()
-    assert [gpu.ordinals for gpu in sample(machine).values()] == [(8, 9, 10, 11), (), tuple(range(8))]
+    assert [gpu.ordinals for gpu in sample(machine).values()] == [tuple(range(8)), (8, 9, 10, 11), ()]
     (machine.root / KFD_NODES).rename(machine.root / "gone")
     assert [gpu.ordinals for gpu in sample(machine).values()] == [None] * 3
 
 
-async def test_a_slow_machine_does_not_pass_for_one_without_a_gpu(machine):
-    class Slow(Files):
-        def read(self, path):
-            time.sleep(1.2 * path.endswith("/class"))
-            return super().read(path)
+async def test_a_slow_machine_does_not_pass_for_one_without_a_gpu(machine, monkeypatch):
+    read = Files.read
+
+    def read_slowly(files, path):
+        time.sleep(1.2 * path.endswith("/class"))
+        return read(files, path)
 
     add_discrete(machine)
-    assert [reading.card.id for reading in (await Sampler(Slow(machine.root), Settings(), None).read()).readings] == [
-        DGPU
-    ]
+    monkeypatch.setattr(Files, "read", read_slowly)
+    async with vrammon.Monitor(root=machine.root) as monitor:
+        assert [gpu.id for gpu in monitor.gpus] == [DGPU]

@@ -2,8 +2,8 @@ import pytest
 
 import vrammon
 from tests.support.machines import RTX, RTX2, NvidiaSmi, add_discrete, gib
-from vrammon.machine import files
-from vrammon.machine.nvidia_stream import QuietGaps
+from vrammon.machine.drivers import nvidia_streams
+from vrammon.machine.drivers.nvidia_streams import QuietGaps
 from vrammon.values.text import GIB, MIB
 
 
@@ -45,14 +45,14 @@ def test_a_lost_card_that_ends_the_answer_does_not_hide_the_others(machine, smi)
 
 def test_a_card_that_the_container_lacks_has_no_ordinal(machine, smi):
     smi.add(RTX, hidden=True).add(RTX2)
-    assert [gpu.ordinals for gpu in vrammon.sample(root=machine.root)] == [(), (0,)]
+    assert [gpu.ordinals for gpu in vrammon.sample(root=machine.root)] == [(0,), ()]
 
 
 @pytest.mark.parametrize(
     ("mode", "cause"), [("no driver", "status 9"), ("hang", "no answer"), ("garbage", "no answer")]
 )
 def test_a_failing_nvidia_smi_is_unknown_with_its_cause(machine, smi, monkeypatch, mode, cause):
-    monkeypatch.setattr(files, "NVIDIA_SMI_TIMEOUT_S", 1)
+    monkeypatch.setattr(nvidia_streams, "SLOW_START_S", 1)
     smi.add().behave(mode)
     (gpu,) = vrammon.sample(root=machine.root)
     assert gpu.level == "unknown" and cause in gpu.cause

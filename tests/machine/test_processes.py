@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -6,13 +7,13 @@ from hypothesis import strategies as st
 
 from tests.support.machines import DGPU, add_discrete, gib
 from tests.support.standins import Webhook
-from vrammon.machine import nvidia
-from vrammon.machine.discovery import discover
+from vrammon.machine.drivers import nvidia_output
+from vrammon.machine.drivers.amd import KFD_PROCESSES, Amd
 from vrammon.machine.fdinfo import parse_client
 from vrammon.machine.files import Files
-from vrammon.machine.lineage import Lineages
-from vrammon.machine.processes import KFD_PROCESSES, Scanner
-from vrammon.machine.survey import survey
+from vrammon.machine.identity import Identities
+from vrammon.machine.processes import Scanner
+from vrammon.machine.reader import Reader
 from vrammon.settings import Settings
 from vrammon.values.hardware import Held
 from vrammon.values.text import GIB
@@ -37,8 +38,14 @@ class Guarded(Files):
         return super().read(path)
 
 
-def scan(files, scanner=None, thorough=True):
-    return (scanner or Scanner(files)).scan(discover(files, Settings()), [], thorough=thorough)
+def scanner_of(files):
+    reader = Reader(files, Settings())
+    reader.discover()
+    return partial(Scanner(files, reader.drivers).scan, reader.cards)
+
+
+def scan(files):
+    return scanner_of(files)(thorough=True)
 
 
 def held(found):
@@ -59,7 +66,7 @@ def one_card(machine):
     ],
 )
 def test_old_and_new_keys_in_every_unit_are_read_and_never_added(lines, expected):
-    assert parse_client(CLIENT + lines).held == expected
+    assert Amd.held_by(parse_client(CLIENT + lines)) == expected
 
 
 def test_a_client_counts_once_across_descriptors_and_processes(machine):
@@ -87,14 +94,14 @@ def test_intels_xe_is_not_woken_by_reading_its_fdinfo(machine):
 
 
 def test_a_quick_scan_looks_only_at_holders_and_newcomers(machine):
-    files, scanner = Files(machine.root), Scanner(Files(machine.root))
+    scanner = scanner_of(Files(machine.root))
     machine.add_process(10, "old")
     machine.add_process(11, "holder", {DGPU: gib(1, 0)})
-    scan(files, scanner)
+    scanner(thorough=True)
     for pid in (10, 11, 12):
         machine.add_process(pid, "any", {DGPU: gib(2, 0)})
-    assert held(scan(files, scanner, thorough=False)) == {11: Held(2 * GIB), 12: Held(2 * GIB)}
-    assert list(held(scan(files, scanner))) == [10, 11, 12]
+    assert held(scanner(thorough=False)) == {11: Held(2 * GIB), 12: Held(2 * GIB)}
+    assert list(held(scanner(thorough=True))) == [10, 11, 12]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def test_a_quick_scan_looks_only_at_holders_and_newcomers(machine):
 )
 def test_a_holders_unit_or_container_is_named(machine, cgroup, unit, container):
     machine.add_process(10, "a) b (c", cgroup=cgroup)
-    process = Lineages(Files(machine.root)).describe(10)
+    process = Identities(Files(machine.root)).describe(10)
     assert (process.name, process.unit, process.container) == ("a) b (c", unit, container)
 
 
@@ -129,13 +136,13 @@ def test_a_holders_unit_or_container_is_named(machine, cgroup, unit, container):
 def test_a_process_belongs_to_its_outermost_server(machine, parent, child, kind):
     machine.add_process(10, parent[0], arguments=parent[1:])
     machine.add_process(11, child[0], arguments=child[1:], parent=10)
-    assert Lineages(Files(machine.root)).describe(11).kind == kind
+    assert Identities(Files(machine.root)).describe(11).kind == kind
 
 
 def test_a_real_listening_socket_is_found(standins):
 
     server = standins.start(Webhook)
-    assert server.port in Lineages(Files()).describe(os.getpid()).ports
+    assert server.port in Identities(Files()).describe(os.getpid()).ports
 
 
 PIECES = st.sampled_from(
@@ -163,11 +170,11 @@ def test_no_text_in_any_file_breaks_a_reader(machine, text):
         def read(self, path):
             return super().read(path) if path.endswith(("class", "vendor")) else text
 
-    assert len(survey(Noisy(machine.root), Settings()).readings) == 1
+    assert len(Reader(Noisy(machine.root), Settings()).read().readings) == 1
     assert all(process.held[DGPU].vram >= 0 for process in scan(Noisy(machine.root)).processes)
 
 
 @given(NOISE)
 def test_no_output_of_nvidia_smi_breaks_its_parsers(text):
-    assert nvidia.Answers().feed(text, {DGPU}) in (DGPU, None)
-    assert all(app.pid > 0 for app in nvidia.parse_apps(text))
+    assert all(row.gpu == DGPU for row in filter(None, map(nvidia_output.parse_row, text.splitlines())))
+    assert all(app.pid > 0 for app in nvidia_output.parse_apps(text.splitlines()))

@@ -121,8 +121,9 @@ def test_two_unloads_that_free_nothing_pause_eviction(product, card, standins, f
     card.hold("game", 15.5)
     daemon.wait_for("eviction is paused")
     daemon.wait_for_samples(10)
-    assert [(each["event"], each["outcome"]) for each in daemon.receipts()] == [(event, outcome)] * 2
     assert len(server.unloaded) == 2 and daemon.metric("vrammon_evicted_bytes_total") == 0
+    daemon.stop()  # a model that has not gone yet gets its receipt then
+    assert [(each["event"], each["outcome"]) for each in product.json("history")["receipts"]] == [(event, outcome)] * 2
 
 
 def test_a_refused_unload_passes_the_turn_to_the_next_model(product, card, standins):
@@ -171,7 +172,7 @@ def test_processes_put_each_ollama_model_on_its_own_gpu(product, machine, card, 
         "bytes": 8 * GIB,
         "unit": "ollama.service",
         "container": None,
-    }
+    } | dict.fromkeys(("pod", "user", "started"))
     product.configure(quick(servers=[server.entry()]))
     assert product.json("status")["gpus"][1]["holders"] == [expected]
 

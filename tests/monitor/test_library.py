@@ -11,8 +11,8 @@ import vrammon
 from tests.support.machines import DGPU
 from tests.support.product import QUICK
 from tests.support.waiting import soon
-from vrammon.machine import nvidia
-from vrammon.monitor import observer
+from vrammon.machine import files
+from vrammon.monitor import engine
 from vrammon.values.text import GIB
 
 
@@ -39,7 +39,7 @@ def monitor(machine, card):
 
 
 def test_the_public_names_are_these():
-    assert sorted(vrammon.__all__) == ["Event", "Gpu", "Model", "Monitor", "Server", "Settings", "sample"]
+    assert sorted(vrammon.__all__) == ["Event", "Gpu", "Model", "Monitor", "Server", "Settings", "reserve", "sample"]
     assert all(getattr(vrammon, name) for name in vrammon.__all__)
 
 
@@ -108,7 +108,7 @@ async def test_after_a_suspend_no_old_figure_is_served_and_no_time_has_been_held
         card.hold("game", 23)
         await soon(lambda: monitor.gpus[0].pressure > 0.9)
         await asyncio.sleep(0.5)
-        monkeypatch.setattr(observer, "uptime", lambda: nvidia.uptime() + 3600)
+        monkeypatch.setattr(engine, "uptime", lambda: files.uptime() + 3600)
         resumed = time.monotonic()
         assert (monitor.gpus[0].level, monitor.gpus[0].available) == ("unknown", None)
         await soon(lambda: monitor.gpus[0].level == "critical")

@@ -1,37 +1,35 @@
 """A model is never evicted for its own load, and no other event passes for a load."""
 
-from tests.support.machines import APU, DGPU
+from tests.support.machines import APU
 from tests.support.world import World
-from vrammon.values.hardware import Held, Process
-from vrammon.values.text import GIB
 
 
 def test_a_server_that_restarts_has_loaded_anew():
     world = World()
     world.load("model", 22)
-    world.run(60).answers = False
+    world.run(60).server.answers = False
     world.models.clear()
     world.run(30).load("model", 22)
-    world.run(30).answers = True
+    world.run(30).server.answers = True
     assert world.run(600).evicted == []
 
 
 def test_a_server_that_is_only_silent_still_holds_its_models():
     world = World()
     world.load("model", 8)
-    world.run(60).answers = False
+    world.run(60).server.answers = False
     world.take("game", 15.5)
-    world.run(600).answers = True
+    world.run(600).server.answers = True
     assert world.run(5).evicted == ["model"]
 
 
 def test_a_server_that_has_stopped_does_not_keep_a_full_gpu_contended():
     world = World()
     world.load("model", 8)
-    world.run(60).answers = False
+    world.run(60).server.answers = False
     world.models.clear()
     world.run(5).take("trainer", 23)
-    assert not world.run(310).planner.is_contended(world.planner.watches[DGPU])
+    assert not world.run(310).seen().contended
 
 
 def test_a_server_that_is_listed_before_it_holds_memory_is_loading_until_it_does():
@@ -50,10 +48,7 @@ def test_a_load_follows_its_model_to_the_gpu_where_a_scan_finds_it():
     world = World(vram=24, ram=64)
     world.gpu = APU
     world.run(5).load("model", 60)
-    world.look()
-    world.planner.see_processes(
-        [Process(pid=5, name="ollama", kind="ollama", held={APU: Held(0, 60 * GIB)})], world.now
-    )
+    world.run(1).show("model", 5, kind="server")
     assert world.run(60).evicted == []
 
 
@@ -67,8 +62,8 @@ def test_a_load_that_ends_during_a_restart_is_a_load():
 
 def test_min_idle_counts_from_a_late_first_answer():
     world = World(settings={"eviction": {"when": "always"}})
-    world.answers = False
+    world.server.answers = False
     world.run(600).load("model", 23)
-    world.answers = True
+    world.server.answers = True
     assert world.run(9).evicted == []
     assert world.run(3).evicted == ["model"]

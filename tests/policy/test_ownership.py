@@ -12,12 +12,12 @@ def process(pid, gpu=DGPU, size=4, **more):
 
 
 def joined(models, processes=(), gpus=tuple(CARDS), kind="ollama", **traits):
-    server = Traits(name="server", kind=kind, port=8000, **traits.pop("server", {}))
+    server = Traits(name="server", address="server", kind=kind, port=8000, **traits.pop("server", {}))
     return join([(server, models)], processes, {gpu: CARDS[gpu] for gpu in gpus})
 
 
 def places(ownership):
-    return {model.name: model.gpus for model in ownership.residents.values()}
+    return {model.name: model.gpus for model in ownership.places.values()}
 
 
 def holders(ownership, used):

@@ -1,12 +1,10 @@
 from itertools import pairwise
 
-from tests.support.machines import APU, DGPU
-from tests.support.world import SERVER, World
-from vrammon.policy.promises import Lease
-from vrammon.settings import Settings
-from vrammon.values.hardware import Held, Process
-from vrammon.values.saved import Command
-from vrammon.values.text import GIB
+from msgspec import structs
+
+from tests.support.machines import APU
+from tests.support.world import World
+from vrammon.values.wishes import Amend
 
 UNCONTENDED = "nothing has taken memory since the last load"
 HOUR = 3600
@@ -48,7 +46,7 @@ def test_memory_taken_during_a_restart_still_counts():
     assert world.run(30).evicted == ["big"]
 
 
-def test_a_saved_note_is_dropped_when_other_models_are_loaded():
+def test_a_saved_baseline_is_dropped_when_other_models_are_loaded():
     world = World().run(5)
     world.restart()
     world.load("big", 23.5)
@@ -85,7 +83,10 @@ def test_a_slow_load_that_fits_evicts_nothing():
     world = World()
     world.load("first", 11)
     world.run(60).load("second", 11.5, loading=True, loads=0)
-    assert world.run(30).reasons() == {"first": "a model is loading, and so far it fits", "second": "still loading"}
+    for size in range(20):
+        world.change("second", size=int((10 + size / 13) * 2**30))
+        world.run(10)
+    assert world.reasons() == {"first": "a model is loading, and so far it fits", "second": "still loading"}
     world.change("second", loading=False, loads=1)
     assert world.run(60).evicted == []
 
@@ -98,14 +99,11 @@ def test_a_load_that_does_not_fit_evicts_the_idle_model():
 
 
 def test_a_runner_that_ollama_has_not_listed_yet_is_a_load():
-    def runner(pid, size):
-        return Process(pid=pid, name="ollama", kind="ollama", weights=f"blob{pid}", held={DGPU: Held(int(size * GIB))})
-
-    world = World(hides_loading=True)
-    world.load("first", 11)
-    world.run(60).planner.see_processes([runner(10, 11)], world.now)
-    world.take("runner", 11.5)
-    world.planner.see_processes([runner(10, 11), runner(11, 11.5)], world.now)
+    world = World(hides_loading=True, kind="ollama")
+    world.load("first", 11, weights="blob10")
+    world.show("first", 10, kind="ollama", weights="blob10")
+    world.run(60).take("runner", 11.5)
+    world.show("runner", 11, kind="ollama", weights="blob11")
     assert world.run(30).evicted == []
     assert world.run(300).evicted == ["first"]
 
@@ -114,10 +112,8 @@ def test_host_ram_running_out_evicts_a_small_model_although_the_ratio_is_low():
     world = World(vram=None, ram=125)
     world.load("small", 2)
     world.run(60).host_hog = 122.2
-    world.look()
-    watch = world.planner.watches[APU]
-    assert (watch.level, watch.gpu.limit) == ("critical", "host") and watch.gpu.pressure < 0.75
-    assert world.run(2).evicted == ["small"]
+    (event,) = world.run(2).told("critical")
+    assert event.pressure < 0.75 and world.evicted == ["small"]
 
 
 def test_a_cpu_model_counts_only_where_the_limit_is_host_ram():
@@ -149,21 +145,23 @@ def test_a_client_that_keeps_reloading_is_evicted_ever_more_rarely():
 def test_a_return_after_ten_minutes_resets_the_doubling():
     world = contested("model").run(5)
     world.load("model", 4)
-    world.run(25 + 601).load("model", 4)
-    assert world.run(12).evicted == ["model"] * 3
+    world.run(25 + 601).take("game", 0)
+    world.load("model", 4)
+    world.run(3).take("game", 19.5)
+    assert world.run(9).evicted == ["model"] * 3
 
 
 def test_two_unloads_that_free_nothing_stop_eviction_until_further_growth():
     world = contested("a", "b", "c", "d")
-    world.frees = False
-    assert (world.run(HOUR).evicted, world.stalls) == (["a", "b"], 1)
-    world.frees, world.spilled = True, 1
+    world.server.frees = False
+    assert (world.run(HOUR).evicted, len(world.logged("eviction is paused"))) == (["a", "b"], 1)
+    world.server.frees, world.spilled = True, 1
     assert world.run(5).evicted == ["a", "b", "c"]
 
 
 def test_they_stop_it_under_the_host_floor_too():
     world = contested("a", "b", "c", "d", vram=None, ram=24)
-    world.frees = False
+    world.server.frees = False
     assert world.run(HOUR).evicted == ["a", "b"]
 
 
@@ -178,7 +176,7 @@ def test_pressure_on_the_igpu_leaves_the_discrete_cards_models_alone():
     world = World(vram=24, ram=32)
     world.load("model", 10)
     world.run(20).take("browser", 31.5, APU)
-    assert (world.run(600).planner.watches[APU].level, world.evicted) == ("critical", [])
+    assert (world.run(600).seen(APU).level, world.evicted) == ("critical", [])
 
 
 def test_only_as_many_go_as_are_needed_and_the_idlest_first():
@@ -244,76 +242,62 @@ def test_an_unreadable_gpu_evicts_nothing():
     assert (world.run(60).evicted, world.levels) == ([], ["unknown"])
 
 
-def test_a_gpu_without_models_takes_a_new_note_after_five_steady_minutes():
+def test_a_gpu_without_models_takes_a_new_baseline_after_five_steady_minutes():
     world = World().run(5)
     world.take("game", 23)
-    assert world.run(200).planner.watches[DGPU].is_contended(always=False)
-    assert not world.run(110).planner.watches[DGPU].is_contended(always=False)
+    assert world.run(200).seen().contended
+    assert not world.run(110).seen().contended
 
 
 def test_a_server_that_was_down_for_a_moment_has_not_reloaded_its_models():
     world = contested("model")
-    world.planner.see_models(world.traits, None, world.now)
+    world.server.answers = False
+    world.run(10).server.answers = True
     assert world.run(5).evicted == ["model"]
 
 
 def test_nothing_goes_while_vllm_is_starting():
-    world, command = contested("model"), Command(1, 1)
-    world.planner.promises.add(Lease(command, world.now, promised={DGPU: 0}, starting_engine=True))
+    world = contested("model")
+    launch = world.launch(0, engine="vllm")
     assert world.run(60).evicted == []
-    world.planner.promises.engine_started(command)
+    world.order(Amend(launch.answer.reservation, engine_started=True), launch.command)
     assert world.run(2).evicted == ["model"]
 
 
-def test_a_sleeper_is_due_once_its_bytes_have_been_available_for_long_enough_also_across_a_restart():
-    def due():
-        return [(each.server, each.model) for each in world.planner.due_for_restoring(world.now)]
-
+def test_a_stopped_model_is_restored_once_its_bytes_have_been_available_for_long_enough_also_across_a_restart():
     world = contested("model", needs_restore=True).run(5)
     world.take("game", 21)
-    world.run(600).restart()
-    assert not due()
-    world.take("game", 0)
-    assert world.run(290) and not due()
-    assert world.run(20) and due() == [(SERVER, "model")]
-    world.load("model", 4)
-    assert world.run(1).planner.sleepers.all() == ()
+    world.run(600).restart().run(1).take("game", 0)
+    assert not world.run(290).restored
+    assert world.run(20).restored == ["model"]
+    assert (world.run(3).saved.stopped, world.status().unplaced) == ((), ())
 
 
 def test_a_launched_command_holds_back_a_restore_unless_it_is_the_server_itself():
-    world, server, game = contested("model", needs_restore=True, port=8000).run(5), Command(10, 1), Command(20, 1)
-    engine = Process(pid=11, name="engine", held={DGPU: Held(GIB // 4)}, ancestors=(10,), ports=frozenset({8000}))
-    world.planner.see_processes([engine], world.now)
-    for command in (server, game):
-        world.planner.promises.add(Lease(command, world.now))
+    world = contested("model", needs_restore=True, port=8000).run(5)
+    world.take("engine", 0.25)
+    world.show("engine", 11, ancestors=(10,), ports=frozenset({8000}))
+    _, game = world.launch(0, pid=10), world.launch(0, pid=20)
     world.take("game", 0)
-    assert not world.run(600).planner.due_for_restoring(world.now)
-    world.planner.promises.keep([server], world.now)
-    assert [each.model for each in world.planner.due_for_restoring(world.now)] == ["model"]
+    assert not world.run(600).restored
+    world.end(game)
+    assert world.run(2).restored == ["model"]
 
 
 def test_ending_a_dry_run_evicts_what_it_only_named():
     world = contested("a", "b", settings={"eviction": {"dry_run": True}}).run(10)
-    world.settings = Settings()
-    world.planner.reconfigure(world.settings)
+    world.configure({})
     assert list(world.run(5).models) == ["b"]
 
 
 def test_unloads_that_wait_for_requests_are_not_fruitless():
     world = contested("a", "b", "c", drains=True)
-    for name in "ab":
-        while not (victim := world.planner.decide(DGPU, world.now).victim):
-            world.look()
-        settlement = world.planner.begin(victim, DGPU, world.now)
-        world.change(name, busy=True)
-        world.look()
-        world.planner.finish(victim, settlement, world.now, accepted=True, left=False)
-    assert world.run(5).evicted == ["c"]
+    world.server.requests = {"a": 1, "b": 1}
+    assert (world.run(60).evicted, list(world.models)) == (["a", "b", "c"], ["a", "b"])
 
 
 def test_one_reading_served_again_has_not_held_for_any_time():
     world = contested("model")
-    world.look()
-    reading = world.planner.watches[DGPU].gpu
-    world.planner.see_gpus(world.cards, [reading], world.now + 9)
-    assert world.planner.watches[DGPU].level == "ok"
+    reading = structs.replace(world.reading(world.cards[0]))
+    world.reading = lambda card: reading
+    assert world.run(9).seen().level == "ok"

@@ -8,10 +8,12 @@ from msgspec import json
 
 from tests.support.standins import ComfyUi, Lemonade, LlamaCpp, Ollama, Vllm, Webhook
 from tests.support.waiting import free_port
+from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import Reply
-from vrammon.servers import ADAPTERS, http_adapter
-from vrammon.servers.adapter import ServerError
+from vrammon.servers import KINDS as ADAPTERS
+from vrammon.servers import http_adapter
 from vrammon.settings import Settings
+from vrammon.values.models import Wanted
 from vrammon.values.text import GIB
 
 KINDS = [Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi]
@@ -53,13 +55,13 @@ async def test_watching_only_reads_and_an_unload_takes_the_model(connect, kind):
     model = await only(adapter)
     assert server.paths("POST") == [] and "/slots" not in server.paths()
     await adapter.unload(model.name)
-    assert (server.unloaded, await adapter.models()) == (["model"], [])
+    assert (server.unloaded, [each for each in await adapter.models() if not each.doubtful]) == (["model"], [])
 
 
 @pytest.mark.parametrize(("kind", "other"), [(kind, other) for kind in KINDS for other in KINDS if kind is not other])
 async def test_a_server_of_another_kind_is_refused(connect, kind, other):
     server, adapter = connect(other, kind=kind.kind)
-    with pytest.raises(ServerError):
+    with pytest.raises(CallError):
         await adapter.models()
     assert server.paths("POST") == []
 
@@ -79,24 +81,24 @@ async def test_a_server_of_another_kind_is_refused(connect, kind, other):
 async def test_a_misbehaving_server_gives_its_cause(connect, misbehave, cause):
     server, adapter = connect(Lemonade)
     server.overrides["*"] = misbehave
-    with pytest.raises(ServerError, match=cause):
+    with pytest.raises(CallError, match=cause):
         await adapter.models()
 
 
 async def test_a_closed_port_gives_its_cause(connect):
     _, adapter = connect(Ollama, url=f"127.0.0.1:{free_port()}")
-    with pytest.raises(ServerError, match="Connection refused"):
+    with pytest.raises(CallError, match="Connection refused"):
         await adapter.models()
 
 
 async def test_a_key_is_read_as_people_save_it_and_is_in_no_error(connect, folder):
     server, adapter = connect(Lemonade, api_key_file=folder / "key")
     server.key = "s3cret"
-    with pytest.raises(ServerError, match="No such file"):
+    with pytest.raises(CallError, match="No such file"):
         await adapter.models()
     for wrong in ("s3cret-old", "s3cret\nsecond line"):
         (folder / "key").write_text(wrong)
-        with pytest.raises(ServerError, match="api_key_file") as error:
+        with pytest.raises(CallError, match="api_key_file") as error:
             await adapter.models()
         assert "s3cret" not in str(error.value)
     (folder / "key").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
@@ -108,7 +110,7 @@ async def test_a_key_never_follows_a_redirect(connect, standins, folder):
     server, adapter = connect(Lemonade, api_key_file=folder / "key")
     elsewhere = standins.start(Webhook)
     server.overrides["*"] = lambda handler: handler.reply(307, Location=elsewhere.url)
-    with pytest.raises(ServerError, match="redirect"):
+    with pytest.raises(CallError, match="redirect"):
         await adapter.models()
     assert elsewhere.requests == []
 
@@ -122,7 +124,7 @@ async def test_ollama_is_sent_the_listed_name_and_keep_alive_zero_and_no_prompt(
 async def test_ollama_answering_with_a_load_is_a_failure(connect):
     server, adapter = connect(Ollama)
     server.overrides["/api/generate"] = lambda handler: handler.reply(200, {"done_reason": "load"})
-    with pytest.raises(ServerError, match="did not take"):
+    with pytest.raises(CallError, match="did not take"):
         await adapter.unload("model")
 
 
@@ -174,7 +176,7 @@ async def test_llamacpp_lists_only_what_holds_memory(connect):
 async def test_a_single_model_llama_server_is_not_a_router(connect):
     server, adapter = connect(LlamaCpp)
     server.overrides["/props"] = lambda handler: handler.reply(200, {"model_path": "a.gguf"})
-    with pytest.raises(ServerError, match="kind: command"):
+    with pytest.raises(CallError, match="kind: command"):
         await adapter.models()
 
 
@@ -197,7 +199,7 @@ async def test_what_lemonades_list_shows(connect, fields, expected):
 
 async def test_lemonade_is_never_sent_a_request_that_unloads_everything(connect):
     server, adapter = connect(Lemonade)
-    with pytest.raises(ServerError):
+    with pytest.raises(CallError):
         await adapter.unload(" ")
     assert server.requests == []
 
@@ -222,7 +224,7 @@ async def test_a_vllm_on_which_sleep_crashes_is_refused(connect, version):
     server, adapter = connect(Vllm)
     server.version = version
     assert "0.17.0" in (await only(adapter)).obstacle
-    with pytest.raises(ServerError):
+    with pytest.raises(CallError):
         await adapter.unload("model")
     assert server.paths("POST") == []
 
@@ -254,7 +256,7 @@ async def test_a_command_server_runs_the_users_argv(folder):
     assert (await only(adapter)).busy is None
     await adapter.unload("command")
     assert await adapter.models() == []
-    with pytest.raises(ServerError, match="rm exited with status 1"):
+    with pytest.raises(CallError, match="rm exited with status 1"):
         await adapter.unload("command")
 
 
@@ -279,21 +281,24 @@ ENTRIES = st.lists(
 @pytest.mark.parametrize("kind", KINDS)
 @given(body=st.dictionaries(FIELDS, ENTRIES | LEAVES, max_size=6).map(json.encode) | st.binary(max_size=8))
 async def test_any_reply_gives_models_or_a_server_error(kind, body, monkeypatch):
-    async def answer(*_):
+    async def answer(*_, **__):
         return Reply(200, body)
 
     monkeypatch.setattr(http_adapter.HttpAdapter, "request", answer)
-    with contextlib.suppress(ServerError):
-        assert all(model.name and (model.size or 0) >= 0 for model in await adapter_for({"kind": kind.kind}).listing())
+    with contextlib.suppress(CallError):
+        assert all(
+            model.name and (model.size or 0) >= 0 for model in await adapter_for({"kind": kind.kind}).listing(Wanted())
+        )
 
 
 async def test_ollamas_copies_are_asked_for_again_after_a_failure(connect):
     server, adapter = connect(Ollama)
     server.tags = [{"name": "copy", "digest": "model"}]
     server.overrides["/api/tags"] = lambda handler: handler.reply(500)
-    assert (await only(adapter)).aliases == ("model",)
+    assert "500" in (await only(adapter)).aliases_unknown
     server.overrides.clear()
-    assert (await only(adapter)).aliases == (await only(adapter)).aliases == ("model", "copy")
+    for model in (await only(adapter), await only(adapter)):
+        assert "copy" in model.aliases and model.aliases_unknown is None
     assert server.paths().count("/api/tags") == 2
 
 

@@ -10,7 +10,7 @@ from tests.support.machines import APU, DGPU, DGPU2, HOSTILE, NvidiaSmi, add_dis
 from tests.support.product import http, quick
 from tests.support.standins import Ollama
 from tests.support.waiting import eventually, free_port, program
-from vrammon.monitor.collector import MOST_HOLDERS
+from vrammon.metrics.series import MOST_HOLDERS
 from vrammon.service.listener import MAX_CONNECTIONS
 from vrammon.simulation.machine import device_folder
 from vrammon.values.text import GIB

@@ -77,19 +77,25 @@ def test_a_read_that_never_returns_does_not_block_the_stop(card, on_fuse):
 
 
 def test_a_gpu_that_appears_is_rebound_and_is_unplugged(product, machine, card):
-    def watched():
-        return [gpu["id"] for gpu in daemon.status()["gpus"]]
+    def states():
+        return [gpu["state"] for gpu in daemon.status()["gpus"]]
 
     daemon = product.start(quick())
     add_discrete(machine, DGPU2)
-    eventually(lambda: watched() == [DGPU, DGPU2])
+    eventually(lambda: states() == ["active", "active"])
     machine.bind(DGPU2, "vfio-pci")
-    eventually(lambda: watched() == [DGPU])
+    eventually(lambda: states() == ["active", "unreadable"] and daemon.gpu(DGPU2)["lost"])
     machine.bind(DGPU2, "amdgpu")
-    eventually(lambda: watched() == [DGPU, DGPU2])
+    eventually(lambda: states() == ["active", "active"])
     shutil.rmtree(machine.root / device_folder(DGPU2))
-    eventually(lambda: watched() == [DGPU])
-    assert DGPU2 not in daemon.get("/metrics")[1] and len(daemon.logged("GPU is gone")) == 2
+    daemon.wait_for("GPU is gone", 2)
+    assert daemon.metric("vrammon_gpu_lost", gpu=DGPU2) == 1 and states() == ["active", "unreadable"]
+    assert daemon.metric("vrammon_pressure_ratio", gpu=DGPU2) is None
+    assert [each["event"] for each in product.json("history", "--all")["events"]].count("gpu_lost") == 2
+
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: states() == ["active"])
+    assert DGPU2 not in daemon.get("/metrics")[1]
 
 
 def test_one_nvidia_smi_streams_and_none_is_left_at_exit(product, machine):

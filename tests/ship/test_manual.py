@@ -18,7 +18,7 @@ from tests.support.standins import ComfyUi, Ollama
 from tests.support.waiting import eventually
 from vrammon import cli
 from vrammon.machine import chips
-from vrammon.monitor.collector import SERIES
+from vrammon.metrics.series import SERIES
 from vrammon.settings import entries, schema, thresholds
 from vrammon.values.text import GIB
 

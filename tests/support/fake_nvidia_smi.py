@@ -18,6 +18,7 @@ def card_row(index, gpu, card):
         "memory.used": used,
         "memory.free": total if isinstance(total, str) else total - reserved - used,
         "mig.mode.current": card.get("mig", "[N/A]"),
+        "compute_mode": card.get("compute_mode", "Default"),
     }
 
 

@@ -71,7 +71,8 @@ class NvidiaSmi:
         self.state["mode"] = mode
         self._save()
 
-    def set_power(self, status, gpu=RTX):
+    def set_power(self, status, gpu=RTX, runtime_d3="Enabled (fine-grained)"):
+        self.machine.put(f"proc/driver/nvidia/gpus/{gpu}/power", f"Runtime D3 status:          {runtime_d3}")
         self.machine.put(f"{device_folder(gpu)}/power/control", "auto")
         self.machine.put(f"{device_folder(gpu)}/power/runtime_status", status)
 

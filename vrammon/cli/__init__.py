@@ -9,17 +9,10 @@ import click
 from vrammon.values.version import VERSION
 
 COMMANDS = (
-    "run",
-    "status",
-    "history",
-    "count",
-    "pick",
-    "make-room",
-    "exec",
-    "doctor",
-    "snapshot",
-    "check-config",
-    "demo",
+    *("setup", "status", "top", "history", "doctor"),
+    *("unload", "pause", "resume", "pin", "unpin"),
+    *("count", "pick", "make-room", "exec"),
+    *("run", "check-config", "snapshot", "demo"),
 )
 
 

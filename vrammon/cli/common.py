@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, get_args
 
 import click
 import msgspec
 
 from vrammon.machine.files import Files
 from vrammon.settings import ConfigError, Settings, places
+from vrammon.values.hardware import Vendor
 from vrammon.values.text import printable
 
 NO, WRONG_CALL = 1, 2
@@ -16,7 +17,15 @@ NO, WRONG_CALL = 1, 2
 Callback = Callable[..., Any]
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-vendor_option = click.option("--vendor", type=click.Choice(["amd", "nvidia"], case_sensitive=False))
+config_option = click.option(
+    "--config",
+    metavar="FILE",
+    help="The configuration. Default: $VRAMMON_CONFIG, else vrammon/vrammon.yaml in ~/.config or /etc.",
+)
+root_option = click.option(
+    "--root", metavar="DIR", type=click.Path(exists=True, file_okay=False), help="Read DIR/sys, DIR/proc and DIR/dev."
+)
+vendor_option = click.option("--vendor", type=click.Choice(get_args(Vendor), case_sensitive=False))
 
 
 class Failure(SystemExit):
@@ -44,6 +53,15 @@ class Typed(click.ParamType[Any]):
             self.fail(str(error), param, ctx)
 
 
+def _name(text: str) -> str:
+    if not 0 < len(text.strip()) <= 1000:
+        raise ValueError("a name has 1 to 1000 characters")
+    return text.encode(errors="replace").decode()
+
+
+NAME = Typed("name", _name)
+
+
 def remark(*lines: str) -> None:
     for line in lines:
         click.echo(printable(line), err=True)
@@ -60,13 +78,11 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))  # escapes every control character
 
 
-def load_settings(config: str | None) -> Settings:
-    path = places.config_file(config)
-    return Settings.load(path) if path else Settings()
+def works_here(*, snapshots: bool = False, strict: bool = False) -> Callable[[Callback], Callback]:
+    """Adds --config and --root, and --snapshot if the command changes nothing. The callback gets a `Here`.
 
-
-def works_here(*, snapshots: bool = False) -> Callable[[Callback], Callback]:
-    """Adds --config and --root, and --snapshot if the command changes nothing. The callback gets a `Here`."""
+    A `strict` command does not go on with the defaults where it may not read the service's configuration.
+    """
 
     def decorate(callback: Callback) -> Callback:
         @functools.wraps(callback)
@@ -74,17 +90,14 @@ def works_here(*, snapshots: bool = False) -> Callable[[Callback], Callback]:
             if root and snapshot:
                 fail(WRONG_CALL, "Give --root or --snapshot, not both.")
             try:
-                settings = load_settings(config)
+                settings = places.load_settings(config, None if strict else remark)
             except ConfigError as error:
                 fail(WRONG_CALL, str(error))
             callback(Here(_replay(snapshot) if snapshot else Files(root or "/"), settings, config), **options)
 
         if snapshots:
             click.option("--snapshot", metavar="FILE", help="Read a saved machine.")(with_here)
-        folder = click.Path(exists=True, file_okay=False)
-        click.option("--root", metavar="DIR", type=folder, help="Read DIR/sys, DIR/proc and DIR/dev.")(with_here)
-        where = "The configuration. Default: $VRAMMON_CONFIG, else /etc/vrammon/vrammon.yaml."
-        return click.option("--config", metavar="FILE", help=where)(with_here)
+        return config_option(root_option(with_here))
 
     return decorate
 

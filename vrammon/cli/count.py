@@ -4,7 +4,7 @@ import click
 
 from vrammon.cli.common import NO, Here, fail, remark, vendor_option, works_here
 from vrammon.launch import devices
-from vrammon.machine.discovery import discover
+from vrammon.machine.reader import Reader
 
 
 @click.command("count")
@@ -13,14 +13,17 @@ from vrammon.machine.discovery import discover
 @click.option("--at-least", type=click.IntRange(0), default=0, metavar="N", help="Exit 1 if there are fewer.")
 @works_here(snapshots=True)
 def command(here: Here, vendor: str | None, physical: bool, at_least: int) -> None:
-    """Print how many devices HIP or CUDA sees from here."""
-    if physical:
-        count = sum(vendor in (None, card.vendor) for card in discover(here.files, here.settings))
-    else:
-        view = devices.look(here.files, here.settings, os.environ, vendor)
-        vendor = vendor or devices.preferred_vendor(view, here.settings)
-        count = len(view.of_vendor(vendor))
-        remark(*devices.remarks(view, vendor))
+    """Print how many devices HIP, CUDA or Level Zero sees from here."""
+    with Reader(here.files, here.settings) as reader:
+        reader.only_vendor = vendor
+        if physical:
+            reader.discover()
+            count = sum(vendor in (None, card.vendor) for card in reader.cards)
+        else:
+            seen = devices.look(reader, here.settings, os.environ)
+            vendor = vendor or devices.preferred_vendor(seen)
+            count = len(seen.of_vendor(vendor))
+            remark(*devices.remarks(seen, vendor))
     click.echo(count)
     if count < at_least:
         fail(NO, f"Too few GPUs: found {count}, and need at least {at_least}.")

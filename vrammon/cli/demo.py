@@ -21,16 +21,18 @@ def command(keep: bool) -> None:
 
 
 async def _play(folder: Path, keep: bool) -> None:
+    from vrammon.cli.event_view import show_event
     from vrammon.cli.screen import Screen
-    from vrammon.cli.status_view import show_gpu, show_receipt
+    from vrammon.cli.status_view import show_gpu
     from vrammon.machine.files import Files
     from vrammon.servers.embedded import Embedded
     from vrammon.service.daemon import Daemon
     from vrammon.settings import Settings
     from vrammon.simulation.halo import SETTINGS, SimulatedHalo
+    from vrammon.values.wishes import Glance
 
     async def scene(caption: str) -> None:
-        await daemon.engine.observer.refresh(scan_patience_s=1)
+        await daemon.watcher.ask(Glance())
         screen.line()
         screen.paragraph(caption, 0, "bold cyan")
         for gpu in daemon.status().gpus:
@@ -43,22 +45,22 @@ async def _play(folder: Path, keep: bool) -> None:
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     screen, halo = Screen(), SimulatedHalo(folder)
     settings = Settings.from_dict(SETTINGS | {"state_dir": folder, "control_socket": folder / "control.sock"})
-    daemon = Daemon(Files(folder), settings, simulated=True)
-    daemon.engine.observer.fleet.add(Embedded(halo))
+    daemon = Daemon(Files(folder), settings, lambda: settings, simulated=True)
+    daemon.watcher.connections.add(Embedded(halo))
     async with daemon:
         screen.paragraph("This machine is simulated. The daemon and its decisions are real.", 0)
-        screen.line(f"Watch it at {daemon.listener.url}/")
+        screen.line(f"Watch it at {daemon.listener.port.url}/")
         async for caption in halo.story():
             await scene(caption)
         async with asyncio.timeout(EVICTION_PATIENCE_S):
-            while not daemon.engine.store.receipts:
+            while not daemon.watcher.store.receipts:
                 await asyncio.sleep(0.1)
         await scene("The idlest model that is not pinned was evicted, and the others stay.")
         screen.line()
         screen.line(("The receipt, as `vrammon history` shows it:", "bold cyan"))
-        for receipt in daemon.engine.store.receipts:
-            show_receipt(screen, receipt)
+        for receipt in daemon.watcher.store.receipts:
+            show_event(screen, receipt)
         if keep:
             screen.line()
-            screen.line(f"Still serving {daemon.listener.url}/; press Ctrl-C to stop.")
+            screen.line(f"Still serving {daemon.listener.port.url}/; press Ctrl-C to stop.")
             await asyncio.Event().wait()

@@ -4,12 +4,17 @@ from typing import Any, NoReturn
 
 import click
 
-from vrammon.cli.choosing import Choice, choose, pick_options
-from vrammon.cli.common import Failure, Here, fail, remark, works_here
+from vrammon.cli.choosing import choose, pick_options
+from vrammon.cli.common import Failure, Here, Typed, fail, remark, works_here
 from vrammon.control.client import DaemonError, ask_daemon
-from vrammon.control.messages import EngineStarted
+from vrammon.control.messages import GiveOrder
 from vrammon.launch import advice, running
+from vrammon.launch.granting import Granted
+from vrammon.settings.section import duration_between
 from vrammon.values.launches import Request
+from vrammon.values.saved import Command
+from vrammon.values.text import printable
+from vrammon.values.wishes import Amend
 
 OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127  # as env's, so that 1 and 2 are always the command's
 
@@ -31,17 +36,33 @@ class _Exec(click.Command):
 
 @click.command("exec", cls=_Exec, context_settings={"allow_interspersed_args": False})
 @pick_options
+@click.option(
+    "--wait", type=Typed("duration", duration_between("0s", "365d")), default="0", help="Queue for up to this long."
+)
+@click.option("--hold", is_flag=True, help="Keep all of --need from others for as long as COMMAND runs.")
 @works_here()
 @click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(
-    here: Here, vendor: str | None, gpu: str, need: int, count: int, engine: str | None, argv: tuple[str, ...]
+    here: Here,
+    vendor: str | None,
+    gpu: tuple[str, ...],
+    need: int,
+    count: int,
+    engine: str | None,
+    wait: float,
+    hold: bool,
+    argv: tuple[str, ...],
 ) -> None:
     """Pick devices, make room on them, and run COMMAND there."""
     try:
         running.check_runnable(argv[0])
     except OSError as error:
         _cannot_run(argv[0], error)
-    choice = choose(here, vendor, gpu, Request(need=need, count=count, evict=True, launch=True, engine=engine))
+    if hold and not need:
+        fail(OWN_FAILURE, "--hold keeps what --need asks for; add that, such as --need 12GiB.")
+    who = printable(os.path.basename(argv[0]))[:200]
+    wish = Request(need=need, count=count, evict=True, launch=True, hold=hold, wait_s=wait, engine=engine, who=who)
+    choice = choose(here, vendor, gpu, wish)
     remark(*advice.before_launch(choice.grants, engine))
     try:
         if engine:
@@ -55,18 +76,23 @@ def _cannot_run(program: str, error: OSError) -> NoReturn:
     fail(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_RUN, f"{program}: {error.strerror}")
 
 
-def _relay_vllm(here: Here, argv: tuple[str, ...], choice: Choice) -> None:
+def _relay_vllm(here: Here, argv: tuple[str, ...], choice: Granted) -> None:
     output = advice.Output()
+
+    def tell_daemon(**news: Any) -> None:
+        if choice.reservation:
+            with suppress(DaemonError):
+                ask_daemon(here.settings, GiveOrder(here.files.root, Amend(choice.reservation, **news)))
 
     def on_output(stream: int, chunk: bytes) -> None:
         was_starting = not output.started
         output.feed(stream, chunk)
         if was_starting and output.started:
-            with suppress(DaemonError):
-                ask_daemon(here.settings, EngineStarted(here.files.root))
+            tell_daemon(engine_started=True)
 
     # Python buffers what it prints into a pipe, and the output is to arrive as it comes.
-    status = running.relay(argv, {"PYTHONUNBUFFERED": "1"} | os.environ | choice.masks, on_output)
+    environment = {"PYTHONUNBUFFERED": "1"} | os.environ | choice.masks
+    status = running.relay(argv, environment, lambda pid: tell_daemon(child=Command(pid, 0)), on_output)
     if status and output.failure:
         remark("", *(f"vrammon: {line}" for line in advice.after_failure(output.failure, choice.grants)))
     running.exit_like(status)

@@ -10,9 +10,11 @@ from vrammon.values.launches import Request
 @pick_options
 @json_option
 @works_here(snapshots=True)
-def command(here: Here, vendor: str | None, gpu: str, need: int, count: int, engine: str | None, as_json: bool) -> None:
+def command(
+    here: Here, vendor: str | None, gpu: tuple[str, ...], need: int, count: int, engine: str | None, as_json: bool
+) -> None:
     """Print the index of the best device for a launch. Evicts nothing."""
-    choice = choose(here, vendor, gpu, Request(need=need, count=count))
+    choice = choose(here, vendor, gpu, Request(need=need, count=count, who="pick"))
     remark(*advice.before_launch(choice.grants, engine))
     if not as_json:
         click.echo(",".join(str(grant.device.index) for grant in choice.grants))

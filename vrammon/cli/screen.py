@@ -14,6 +14,14 @@ def styled(*pieces: Piece) -> Text:
     return Text.assemble(*(printable(p) if isinstance(p, str) else (printable(p[0]), p[1]) for p in pieces))
 
 
+def fitted(width: int, is_ascii: bool, *pieces: Piece, right: Piece = "") -> Text:
+    """One line, cut to the width, with `right` at its end."""
+    text, ending = styled(*pieces), styled(right)
+    room = max(1, width - ending.cell_len - bool(ending))
+    text.truncate(room, overflow="crop" if is_ascii else "ellipsis", pad=bool(ending))
+    return Text.assemble(text, " " * bool(ending), ending)
+
+
 class Screen:
     def __init__(self) -> None:
         self._console = Console(highlight=False)
@@ -21,11 +29,7 @@ class Screen:
         self.is_ascii = self._console.options.ascii_only
 
     def line(self, *pieces: Piece, right: Piece = "") -> None:
-        """One line, cut to the width, with `right` at its end."""
-        text, ending = styled(*pieces), styled(right)
-        room = self.width - ending.cell_len - bool(ending)
-        text.truncate(room, overflow="crop" if self.is_ascii else "ellipsis", pad=bool(ending))
-        self._console.print(Text.assemble(text, " " * bool(ending), ending), soft_wrap=True)
+        self._console.print(fitted(self.width, self.is_ascii, *pieces, right=right), soft_wrap=True)
 
     def paragraph(self, words: str, indent: int, style: str = "") -> None:
         for row in styled((words, style)).wrap(self._console, self.width - indent, overflow="fold"):

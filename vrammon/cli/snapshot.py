@@ -14,10 +14,10 @@ def command(here: Here, file: str) -> None:
 
     recorder = Recorder(here.files.root)
     # With the defaults, so that ignored GPUs are in it and no server is contacted.
-    data = recorder.encode(examine(recorder, Settings()).planner.processes or ())
+    data = recorder.encode(examine(recorder, Settings()).view.processes)
     try:
         with click.open_file(file, "wb") as output:
             output.write(data)
     except OSError as error:
         fail(NO, f"Cannot write {file}: {error.strerror}")
-    remark(f"Saved {file}. It names the programs that hold GPU memory, but has no command lines, host names or keys.")
+    remark(f"Saved {file}. It names the GPUs' holders and their users, but has no command lines, host names or keys.")

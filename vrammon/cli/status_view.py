@@ -1,15 +1,15 @@
-"""Statuses and receipts, for a terminal."""
+"""Statuses, for a terminal."""
 
-from contextlib import suppress
+import time
 from datetime import datetime
 
+from vrammon.cli.event_view import COLOURS, local_time
 from vrammon.cli.screen import Piece, Screen
 from vrammon.values.hardware import Pool
-from vrammon.values.reports import Event, Gpu, Holder, Status, Verdict
-from vrammon.values.text import LIMITS, MIB, size_text
+from vrammon.values.reports import Gpu, Holder, Status, Verdict, Waiter
+from vrammon.values.text import LIMITS, MIB, size_text, span_text
 
-COLOURS = {"ok": "green", "warning": "yellow", "critical": "red", "emergency": "magenta", "unknown": "dim"}
-MOST_PROCESSES = 5
+MOST_PROCESSES = MOST_WAITERS = 5
 NOTABLE_BYTES = 64 * MIB
 SIZE_WIDTH = 11
 
@@ -26,23 +26,55 @@ def show_status(screen: Screen, status: Status) -> None:
         screen.line(("Other models", "bold"))
         for model in status.unplaced:
             _show_model(screen, model, None)
-    notices = [f"Server {server.name} is down: {server.cause}." for server in status.servers if server.up is False]
-    if status.dry_run:
-        notices.append("This is a dry run: evictions are reported, but nothing is unloaded.")
-    if status.gpus and not status.servers and status.daemon:
-        notices.append("No servers are configured, so vrammon only watches.")
-    if notices:
+    gates = [f"Gate of {server.name}: {server.gate}" for server in status.servers if server.gate]
+    if lines := gates + notices(status):
         screen.line()
-    for notice in notices:
-        screen.paragraph(notice, 0)
+    for line in lines:
+        screen.paragraph(line, 0)
+
+
+def notices(status: Status) -> list[str]:
+    lines = [f"Paused until {_end(status.paused_until)}; `vrammon resume` ends it."] if status.paused_until else []
+    lines += [f"{pin.name} is pinned {f'until {_end(pin.until)}' if pin.until else 'by hand'}." for pin in status.pins]
+    for server in status.servers:
+        lines += [f"Server {server.name} is down: {server.cause}."] * (server.up is False)
+        lines += [f"The gate of {server.name} is closed: {server.gate_cause}."] * bool(server.gate_cause)
+        remedy = "" if server.gate else " A gate would make room first: see `vrammon doctor`."
+        lines += [f"{name} failed to load on {server.name}.{remedy}" for name in server.failed_loads]
+    if status.dry_run:
+        lines.append("This is a dry run: evictions are reported, but nothing is unloaded.")
+    if status.gpus and not status.servers and status.daemon:
+        lines.append("No servers are configured, so vrammon only watches. `vrammon setup` finds them.")
+    return lines
+
+
+def level_text(gpu: Gpu) -> str:
+    return ("gone" if gpu.lost else gpu.level if gpu.state == "active" else gpu.state) + ", contended" * bool(
+        gpu.contended
+    )
+
+
+def device_text(gpu: Gpu) -> str:
+    ordinals = gpu.ordinals or ()
+    return f"devices {ordinals[0]}-{ordinals[-1]}" if len(ordinals) > 1 else f"device {ordinals[0]}" if ordinals else ""
+
+
+def waiter_text(waiter: Waiter) -> str:
+    size = f" for {size_text(waiter.bytes)}" if waiter.bytes else ""
+    return f"{waiter.who} has waited {_age(waiter.since)}{size}. {waiter.reason}"
+
+
+def origin(holder: Holder) -> str:
+    where = (holder.pod and f"pod {holder.pod}") or (holder.container and f"container {holder.container}")
+    age = holder.started and f"up {_age(holder.started)}"
+    return ", ".join(
+        filter(None, (holder.server, f"pid {holder.pid}" if holder.pid else None, holder.user, age, holder.unit, where))
+    )
 
 
 def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
-    level = gpu.level if gpu.state == "active" else gpu.state
-    ordinals = gpu.ordinals or ()
-    device = f"devices {ordinals[0]}-{ordinals[-1]}" if len(ordinals) > 1 else ordinals and f"device {ordinals[0]}"
-    name, verdict = gpu.name + " (simulated)" * simulated, level + ", contended" * bool(gpu.contended)
-    facts = [f"  {fact}" for fact in (gpu.id, device, gpu.gfx, gpu.unified and "unified") if fact]
+    name, verdict = gpu.name + " (simulated)" * simulated, level_text(gpu)
+    facts = [f"  {fact}" for fact in (gpu.id, device_text(gpu), gpu.gfx, gpu.unified and "unified") if fact]
     while facts[1:] and len("".join([name, *facts, " ", verdict])) > screen.width:
         facts.pop()
     screen.line((name, "bold"), ("".join(facts), "dim"), right=(verdict, f"bold {COLOURS[gpu.level]}"))
@@ -59,26 +91,26 @@ def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
         limit = f", limited by {LIMITS[gpu.limit]}" if gpu.limit else ""
         screen.line("  ", (f"{size_text(gpu.available)} available", "bold"), limit, right=(_one_pool(gpu), "dim"))
         if gpu.combined is not None:
-            pools = f"carve-out {_pool(gpu.vram)}, GTT {_pool(gpu.gtt)}, combined {gpu.combined:.0%}"
+            pools = f"carve-out {_pool(gpu.vram)}, " * bool(gpu.vram and gpu.vram.size)
+            pools += f"GTT {_pool(gpu.gtt)}, combined {gpu.combined:.0%}"
             screen.line((f"  {pools}", "dim"))
+        if gpu.reserved:
+            left = size_text(max(0, (gpu.available or 0) - gpu.reserved))
+            screen.line((f"  {size_text(gpu.reserved)} reserved for launches and loads, which leaves {left}", "cyan"))
     _show_holders(screen, gpu)
+    for waiter in gpu.waiting[:MOST_WAITERS]:
+        screen.paragraph(waiter_text(waiter), 2, "yellow")
+    if more := len(gpu.waiting[MOST_WAITERS:]):
+        screen.line((f"  {more} more are waiting", "yellow"))
 
 
-def show_receipt(screen: Screen, receipt: Event) -> None:
-    when = receipt.time
-    with suppress(ValueError):
-        when = f"{datetime.fromisoformat(when).astimezone():%Y-%m-%d %H:%M:%S}"
-    freed, expected = size_text(receipt.freed_bytes), size_text(receipt.expected_bytes)
-    outcome = {
-        "freed": (f"freed {freed}", "green"),
-        "no_effect": ("effect unknown" if receipt.freed_bytes is None else "freed nothing", "yellow"),
-        "dry_run": ("dry run", "dim"),
-    }.get(receipt.outcome or "", ("failed", "red"))
-    screen.line(when, (f"  {receipt.gpu}  {receipt.server}", "dim"), right=outcome)
-    screen.paragraph(
-        f"{receipt.model} ({expected} expected)" if receipt.expected_bytes else f"{receipt.model}", 2, "bold"
-    )
-    screen.paragraph(receipt.reason or "", 2)
+def _age(since: str) -> str:
+    return span_text(max(0, time.time() - datetime.fromisoformat(since).timestamp()))
+
+
+def _end(until: str) -> str:
+    is_today = local_time(until, "%F") == f"{datetime.now():%F}"
+    return local_time(until, "%H:%M" if is_today else "%Y-%m-%d %H:%M")
 
 
 def _bar(screen: Screen, gpu: Gpu, width: int) -> list[Piece]:
@@ -109,25 +141,27 @@ def _show_holders(screen: Screen, gpu: Gpu) -> None:
         elif key not in models:  # else it is one more process of a model that is shown whole
             others.append(holder)
             if len(others) <= MOST_PROCESSES:
-                _show_row(screen, holder.bytes, (holder.name, ""), _origin(holder))
+                _show_row(screen, holder.bytes, (holder.name, ""), origin(holder))
     for model in verdicts.values():
         _show_model(screen, model, None)
     if rest := others[MOST_PROCESSES:]:
-        _show_row(screen, sum(holder.bytes or 0 for holder in rest), (f"{len(rest)} more", "dim"), "")
-    if (gpu.unowned or 0) >= NOTABLE_BYTES:
-        _show_row(screen, gpu.unowned, ("no known process", "dim"), "")
+        sizes = [holder.bytes for holder in rest if holder.bytes is not None]
+        _show_row(screen, sum(sizes) if len(sizes) == len(rest) else None, (f"{len(rest)} more", "dim"), "")
+    for name, size in (("driver", gpu.driver), ("no known process", (gpu.unowned or 0) - gpu.driver)):
+        if size >= NOTABLE_BYTES:
+            _show_row(screen, size, (name, "dim"), "")
 
 
 def _show_model(screen: Screen, model: Verdict, holder: Holder | None) -> None:
-    _show_row(screen, model.bytes, (model.name, "bold"), _origin(holder) if holder else model.server)
-    fate = f"next to go; for now, {model.reason}" if model.next else f"stays: {model.reason}"
-    screen.paragraph(fate, SIZE_WIDTH + 2, "yellow" if model.next else "dim")
+    _show_row(screen, model.bytes, (model.name, "bold"), origin(holder) if holder else model.server)
+    if (model.on_cpu and model.on_cpu != model.bytes) or model.spilled:
+        why = ": it spilled for want of room, which a gate would have made" * model.spilled
+        screen.paragraph(
+            f"{size_text(model.on_cpu)} is on the CPU{why}", SIZE_WIDTH + 2, "red" if model.spilled else "dim"
+        )
+    fate = "next to go; for now, " if model.next else "" if model.state == "leaving" else "stays: "
+    screen.paragraph(fate + model.reason, SIZE_WIDTH + 2, "dim")
 
 
-def _show_row(screen: Screen, size: int | None, name: Piece, origin: str) -> None:
-    screen.line(f"{size_text(size):>{SIZE_WIDTH}}  ", name, (f"  {origin}" if origin else "", "dim"))
-
-
-def _origin(holder: Holder) -> str:
-    container = holder.container and f"container {holder.container}"
-    return ", ".join(filter(None, (holder.server, f"pid {holder.pid}" if holder.pid else None, holder.unit, container)))
+def _show_row(screen: Screen, size: int | None, name: Piece, details: str) -> None:
+    screen.line(f"{size_text(size):>{SIZE_WIDTH}}  ", name, (f"  {details}" if details else "", "dim"))

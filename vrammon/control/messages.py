@@ -1,11 +1,14 @@
 """What goes over the control socket."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vrammon.values.launches import Answer, Request
 from vrammon.values.reports import Event, Status
+from vrammon.values.wishes import Order, Removal
 
 MAX_ASK_BYTES = 256 * 1024
+
+Trends = dict[str, list[tuple[float, float | None]]]  # by GPU: seconds ago, and pressure
 
 
 class _Ask(Struct, tag=True):
@@ -16,6 +19,10 @@ class AskStatus(_Ask):
     pass
 
 
+class AskOverview(_Ask):
+    """The status as it stands, with what led to it."""
+
+
 class AskHistory(_Ask):
     pass
 
@@ -24,7 +31,15 @@ class AskRoom(_Ask):
     request: Request
 
 
-class EngineStarted(_Ask):
+class AskRemoval(_Ask):
+    removal: Removal
+
+
+class GiveOrder(_Ask):
+    order: Order
+
+
+class AskReload(_Ask):
     pass
 
 
@@ -36,6 +51,7 @@ class Greeting(_Reply):
     """Always first. The daemon goes on only if the roots are the same."""
 
     root: str
+    config: str | None = None
 
 
 class Progress(_Reply):
@@ -50,8 +66,10 @@ class Done(_Reply):
     status: Status | None = None
     hidden_processes: int = 0
     receipts: tuple[Event, ...] = ()
-    answer: Answer | None = None
+    events: tuple[Event, ...] = ()
+    trends: Trends = field(default_factory=dict)
+    answer: Answer = Answer()
 
 
-Ask = AskStatus | AskHistory | AskRoom | EngineStarted
+Ask = AskStatus | AskOverview | AskHistory | AskRoom | AskRemoval | GiveOrder | AskReload
 Reply = Greeting | Progress | Refused | Done

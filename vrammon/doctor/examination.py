@@ -1,45 +1,35 @@
 """Gathers everything that the checks look at."""
 
-import asyncio
 from typing import NamedTuple
 
+from vrammon.discovery.sightings import Sighting, sightings
+from vrammon.machine.facts import Facts, read_facts
 from vrammon.machine.files import Files
-from vrammon.machine.lineage import Lineages
 from vrammon.machine.meminfo import read_host
-from vrammon.machine.setup import Setup, read_setup
-from vrammon.monitor.engine import Engine
-from vrammon.policy.planner import Planner
+from vrammon.machine.reader import Reader
+from vrammon.monitor.alone import serve_once
+from vrammon.policy.view import View
 from vrammon.settings import Settings
-from vrammon.values.hardware import Host, Measure, Process
+from vrammon.values.hardware import Host
 from vrammon.values.reports import Status
+from vrammon.values.wishes import Glance
 
 
 class Examination(NamedTuple):
     settings: Settings
-    planner: Planner
-    status: Status
+    view: View  # from here
+    status: Status  # the daemon's, if there is one
     host: Host | None
-    setup: Setup
-    running_servers: list[Process]
+    facts: Facts
+    unlisted: list[Sighting]
     hidden_processes: int  # whose fdinfo may not be read
-
-    @property
-    def gpus(self) -> list[Measure]:
-        return [watch.gpu for watch in self.planner.watches.values()]
+    is_live: bool
 
 
 def examine(files: Files, settings: Settings) -> Examination:
-    async def look() -> Engine:
-        async with Engine(files, settings, None, watching=False) as engine:
-            return engine
-
-    engine = asyncio.run(look())
+    with Reader(files, settings) as reader:
+        _, view, hidden = serve_once(reader, settings, Glance())
+    unlisted = sightings(files, settings)
     return Examination(
-        settings,
-        engine.planner,
-        engine.status(),
-        read_host(files),
-        read_setup(files),
-        Lineages(files).servers() if files.is_live else [],
-        engine.observer.holders.denied,
+        settings, view, view.status, read_host(files), read_facts(files), unlisted, hidden, files.is_live
     )

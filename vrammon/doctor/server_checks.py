@@ -1,91 +1,110 @@
 """Findings about the servers: those that are configured, and those that should be."""
 
-import json
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
+from vrammon.discovery.entries import block_text, entries_for, free_gate, ports_in
+from vrammon.doctor.calls import every_name
 from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
-from vrammon.policy import rules
-from vrammon.settings.entries import DEFAULT_PORTS, ServerSettings
-from vrammon.values.hardware import Process
+from vrammon.policy.rules import GPU_UNKNOWN
+from vrammon.values.messages import SERVER_DOWN_REMEDY
+from vrammon.values.names import Patterns
+from vrammon.values.text import size_text
 
 
 def servers_down(exam: Examination) -> Iterator[Finding]:
+    keyless = {each.name for each in exam.settings.servers if each.api_key_file and not each.api_key_file.exists()}
+    for server in exam.view.status.servers:
+        if server.up is False and server.name not in keyless:
+            where = f" at {server.url}" if server.url else ""
+            yield Finding(f"server {server.name}", f"It is down{where}: {server.cause}.", SERVER_DOWN_REMEDY)
     for server in exam.status.servers:
-        if server.up is False:
-            remedy = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
-            yield Finding(f"server {server.name}", f"It is down: {server.cause}.", remedy)
+        if server.gate_cause:
+            remedy = "Stop whatever has that address, or give the gate another. It is tried again every 2 s."
+            yield Finding(f"server {server.name}", f"Its gate is closed: {server.gate_cause}.", remedy)
 
 
 def unknown_gpus(exam: Examination) -> Iterator[Finding]:
-    present = [card.id for card in exam.planner.cards]
+    present = [card.id for card in exam.view.cards]
     remedy = f"Use one of: {', '.join(present)}." if present else "Remove it."
     for server in exam.settings.servers:
         for gpu in sorted(set(server.gpus) - set(present)):
             yield Finding(f"server {server.name}", f"Its `gpus` names {gpu}, which is not here.", remedy)
-    for gpu in sorted(exam.settings.gpus.keys() - present - {other.address for other in exam.setup.other_gpus}):
+    for gpu in sorted(exam.settings.gpus.keys() - present - {other.address for other in exam.facts.other_gpus}):
         yield Finding("configuration", f"`gpus` names {gpu}, which is not here.", remedy)
-    told = {server.name for server in exam.settings.servers if server.gpus}
-    open_ones = {model.server.name for model, hold in exam.planner.unplaced() if hold is rules.GPU_UNKNOWN}
-    for name in sorted(open_ones - told) if present else ():
-        yield Finding(
-            f"server {name}",
-            "It is on an unknown GPU, so its models are never evicted.",
-            f"Add `gpus: [{present[0]}]` to its entry, with the right one of: {', '.join(present)}.",
-        )
+    untold = [server for server in exam.settings.servers if not server.gpus] if present else []
+    open_ones = {model.server for model in exam.view.status.unplaced if model.reason == GPU_UNKNOWN.text}
+    has_several = sum(not card.unified for card in exam.view.cards) > 1
+    for server in untold:
+        remedy = f"Add `gpus: [{present[0]}]` to its entry, with those that it uses of: {', '.join(present)}."
+        if server.name in open_ones:
+            yield Finding(f"server {server.name}", "It is on an unknown GPU, so its models are never evicted.", remedy)
+        elif server.gate and has_several:
+            yield Finding(f"server {server.name}", "Its gate cannot tell which GPU a new model will load on.", remedy)
 
 
 def models_that_cannot_go(exam: Examination) -> Iterator[Finding]:
-    for key in exam.planner.ownership.residents:
-        if (use := exam.planner.usage.get(key)) and use.listed.obstacle:
+    for server, model in exam.view.models:
+        if model.obstacle:
             yield Finding(
-                f"server {key[0]}", f"{key[1]} is never evicted: {use.listed.obstacle}.", "Change that, and restart it."
+                f"server {server}", f"{model.name} is never evicted: {model.obstacle}.", "Change that, and restart it."
             )
 
 
-def pins_that_miss(exam: Examination) -> Iterator[Finding]:
-    for key in exam.planner.ownership.residents:
-        untagged, use = key[1].partition(":")[0], exam.planner.usage.get(key)
-        if use and not use.rule.pinned and any(each.pinned and each.match == untagged for each in exam.settings.models):
-            problem = f"The pin on {untagged!r} does not cover {key[1]!r}, which may be evicted."
+def loads_that_fell_short(exam: Examination) -> Iterator[Finding]:
+    models = (*(model for gpu in exam.status.gpus for model in gpu.models), *exam.status.unplaced)
+    problems = [
+        (each.server, f"{each.name} spilled: {size_text(each.on_cpu)} of it is on the CPU, where it is slow.")
+        for each in models
+        if each.spilled
+    ]
+    problems += [
+        (server.name, f"{name} failed to load.") for server in exam.status.servers for name in server.failed_loads
+    ]
+    taken, servers = ports_in(exam.settings), {server.name: server for server in exam.settings.servers}
+    for name, problem in dict.fromkeys(problems):
+        server = servers.get(name)
+        remedy = (
+            "Send its clients through its gate. If they go there already, set `needs` for it, or use a smaller model."
+        )
+        if server and not server.gate:
+            line = f'gate: "{free_gate(server.kind, taken)}"'
+            remedy = f"A gate makes room before a load. Add `{line}` to its entry, and send its clients there."
+        yield Finding(f"server {name}", problem, remedy)
+
+
+def rules_that_miss(exam: Examination) -> Iterator[Finding]:
+    rules = exam.settings.models
+    pins, explained = Patterns(rule.match for rule in rules if rule.pinned), set()
+    for _, model in exam.view.models:
+        if (untagged := model.name.partition(":")[0]) in pins.patterns and pins.first(
+            (model.name, *model.aliases)
+        ) is None:
+            explained.add(untagged)
+            problem = f"The pin on {untagged!r} does not cover {model.name!r}, which may be evicted."
             yield Finding("configuration", problem, f'To pin every tag, match "{untagged}:*".')
+    names = every_name(exam.settings) if rules and exam.settings.servers and exam.is_live else None
+    if names is not None:
+        names += [name for _, model in exam.view.models for name in (model.name, *model.aliases)]
+        for match in dict.fromkeys(rule.match for rule in rules if rule.match not in explained):
+            if Patterns([match]).first(names) is None:
+                problem = f"The rule for {match!r} under `models` matches no model that any server has."
+                yield Finding(
+                    "configuration", problem, 'Correct it, or remove it. A pattern such as "qwen*" covers every tag.'
+                )
 
 
 def unlisted_servers(exam: Examination) -> Iterator[Finding]:
-    missing = {
-        _entry_for(process): process
-        for process in exam.running_servers
-        if not any(_is_entry_of(server, process) for server in exam.settings.servers)
-    }
-    for entry, process in missing.items():
+    found = {(each.kind, each.urls[0]): each for each in exam.unlisted}
+    if found:
+        entries = entries_for(((each, url) for (_, url), each in found.items()), exam.settings, gates=True)
+        lines = block_text(entries).rstrip()
+        names = ", ".join(f"{each.kind} (pid {each.process.pid})" for each in found.values())
         yield Finding(
-            f"{process.name} (pid {process.pid})",
-            f"It looks like {process.kind}, and the configuration lacks it, so its models are never evicted.",
-            f"Add:\nservers:\n  - {entry}",
+            "servers",
+            f"The configuration lacks {names}, whose models are never evicted.",
+            f"Run `vrammon setup`, or add{' these entries to `servers`' * bool(exam.settings.servers)}:\n{lines}",
         )
 
 
-def _is_entry_of(server: ServerSettings, process: Process) -> bool:
-    if server.unit and {server.unit, f"{server.unit}.service", server.unit[:12]} & {process.unit, process.container}:
-        return True
-    if server.kind == "command":
-        return bool(process.unit and {process.unit, process.unit.removesuffix(".service")} & set(server.unload))
-    ports_unknown = not process.kind_ports or process.container is not None or process.kind == "ollama"
-    return server.kind == process.kind and (ports_unknown or urlsplit(server.url).port in process.kind_ports)
-
-
-def _entry_for(process: Process) -> str:
-    kind = process.kind or "command"
-    if kind == "llama.cpp" and process.weights:  # not a router, so it can only be stopped
-        unit = json.dumps(process.unit if (process.unit or "").endswith(".service") else "YOUR.service")
-        verbs = (("test", "is-active"), ("unload", "stop"), ("restore", "start"))
-        commands = "".join(f"\n    {key}: [systemctl, {verb}, {unit}]" for key, verb in verbs)
-        return f"kind: command\n    name: llama-server\n    unit: {unit}\n    interrupt: true{commands}"
-    # A lone Ollama runner's port is not its server's.
-    ports = frozenset() if kind == "ollama" and process.weights else process.kind_ports
-    port = DEFAULT_PORTS[kind] if DEFAULT_PORTS[kind] in ports else min(ports, default=DEFAULT_PORTS[kind])
-    return f'{{kind: {kind}, url: "http://127.0.0.1:{port}"}}'
-
-
-CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, pins_that_miss, unlisted_servers)
+CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, loads_that_fell_short, rules_that_miss, unlisted_servers)

@@ -1,26 +1,35 @@
 """Findings about settings that are valid, but will not do what they say."""
 
+import os
 import shutil
 from collections.abc import Iterator
 
 from vrammon.doctor.finding import Finding
-from vrammon.policy.usage import rule_for
+from vrammon.servers import KINDS
 from vrammon.settings import Settings
-from vrammon.values.models import Listed
+from vrammon.values.addresses import address_text, is_loopback
+from vrammon.values.names import Patterns
 
 SUBJECT = "configuration"
 
 
 def idle_settings(settings: Settings) -> Iterator[Finding]:
     for server in settings.servers:
-        if server.kind == "command" and not server.busy and not server.interrupt:
+        subject = f"server {server.name}"
+        if not server.url and not server.busy and not server.interrupt:
+            problem = f"{server.name} cannot show whether it is busy, so it is never evicted."
             yield Finding(
-                f"server {server.name}",
-                f"{server.name} cannot show whether it is busy, so it is never evicted.",
-                "Give it a `busy` command, or add `interrupt: true` if a request may be cut.",
+                subject, problem, "Give it a `busy` command, or add `interrupt: true` if a request may be cut."
             )
+        if server.url and KINDS[server.kind].hides_busy and not server.gate and not server.interrupt:
+            problem = f"{server.name} cannot show whether it is busy, so its models are never evicted."
+            yield Finding(subject, problem, "Give it a `gate`, or add `interrupt: true` if a request may be cut.")
+        if server.api_key_file and not os.path.exists(server.api_key_file):
+            problem = f"The api_key_file of {server.name}, {server.api_key_file}, is missing."
+            yield Finding(subject, problem, "Put the server's API key in it, alone on one line.")
+    patterns = Patterns(rule.match for rule in settings.models)
     for rule in settings.models:
-        if rule.pinned and not (first := rule_for(Listed(rule.match), settings.models)).pinned:
+        if rule.pinned and not (first := settings.models[patterns.first([rule.match]) or 0]).pinned:
             problem = f"The pin on {rule.match!r} never counts, because {first.match!r} matches first."
             yield Finding(SUBJECT, problem, "Move the pin above it.")
     commands = [hook.command for hook in settings.hooks]
@@ -29,3 +38,14 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
         if not shutil.which(program):
             remedy = "Give an executable's path, with each argument as an item of its own."
             yield Finding(SUBJECT, f"The program {program!r} cannot be run from here.", remedy)
+
+
+def open_gates(settings: Settings) -> Iterator[Finding]:
+    for server in settings.servers:
+        if server.gate and not is_loopback(server.gate[0]):
+            yield Finding(
+                f"server {server.name}",
+                f"The gate of {server.name}, {address_text(server.gate)}, is off loopback: whoever can reach it can "
+                "use that server, and make other servers' models go.",
+                "Keep it behind a firewall, or give the server an API key.",
+            )

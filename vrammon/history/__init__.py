@@ -1,1 +1,1 @@
-"""Receipts and state on disk. docs/operate.md describes both formats."""
+"""Events and state on disk. docs/operate.md describes the formats."""

@@ -1,4 +1,4 @@
-"""The two stored files. Everything here blocks, and raises OSError."""
+"""The stored files. Everything here blocks, and raises OSError."""
 
 import fcntl
 import os
@@ -7,15 +7,22 @@ from typing import TypeVar
 
 import msgspec
 
-from vrammon.values.reports import Event
-from vrammon.values.saved import Saved
+from vrammon.values.messages import stored_message
+from vrammon.values.reports import LEVEL_EVENTS, RECEIPT_EVENTS, Event
+from vrammon.values.saved import Saved, Sizes
 
 T = TypeVar("T")
 
 FORMAT = 1
-RECEIPTS, STATE = "history.jsonl", "state.json"
-KEPT_RECEIPTS = 1000
-MAX_FILE_BYTES = 2**20  # when the history passes this, only the latest receipts are kept
+# Each is bounded by itself, so that a flapping level pushes nothing else out.
+RECEIPTS, LEVELS, OTHER_EVENTS = LOGS = "history.jsonl", "levels.jsonl", "events.jsonl"
+RECORDS: dict[type, str] = {Saved: "state.json", Sizes: "sizes.json"}
+KEPT_EVENTS = 1000
+MAX_FILE_BYTES = 2**20  # when a log passes this, only its latest lines are kept
+
+
+class Damaged(Exception):
+    """A file could not be understood. The message is where it has been put."""
 
 
 class _Header(msgspec.Struct):
@@ -53,34 +60,43 @@ def _replace(path: Path, data: bytes) -> None:
     draft.replace(path)
 
 
-def read_receipts(folder: Path) -> list[Event]:
+def log_of(event: Event) -> str:
+    return RECEIPTS if event.event in RECEIPT_EVENTS else LEVELS if event.event in LEVEL_EVENTS else OTHER_EVENTS
+
+
+def read_log(folder: Path, name: str) -> list[Event]:
     """Oldest first."""
-    lines = _tail(folder / RECEIPTS, 2 * MAX_FILE_BYTES).splitlines()
-    return [receipt for line in lines if (receipt := _decode(line, Event))][-KEPT_RECEIPTS:]
+    lines = _tail(folder / name, 2 * MAX_FILE_BYTES).splitlines()
+    events = [event for line in lines if (event := _decode(line, Event))]
+    return [each if each.message else msgspec.structs.replace(each, message=stored_message(each)) for each in events]
 
 
-def append_receipt(folder: Path, receipt: Event) -> None:
+def append_event(folder: Path, event: Event) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / RECEIPTS
+    path = folder / log_of(event)
     lock = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # commands that run without a daemon share the file
         torn = _tail(path, 1) not in (b"", b"\n")
         with path.open("ab") as file:
-            file.write(b"\n" * torn + _encode(receipt))
+            file.write(b"\n" * torn + _encode(event))
             file.flush()
             os.fsync(file.fileno())
         if path.stat().st_size > MAX_FILE_BYTES:
             latest = _tail(path, MAX_FILE_BYTES * 3 // 4).splitlines(keepends=True)[1:]
-            _replace(path, b"".join(latest[-KEPT_RECEIPTS:]))
+            _replace(path, b"".join(latest[-KEPT_EVENTS:]))
     finally:
         os.close(lock)
 
 
-def read_state(folder: Path) -> Saved | None:
-    return _decode(_tail(folder / STATE, 8 * MAX_FILE_BYTES), Saved)
+def read_record(folder: Path, shape: type[T]) -> T | None:
+    path = folder / RECORDS[shape]
+    record = _decode(_tail(path, 8 * MAX_FILE_BYTES), shape)
+    if record is None and path.exists():  # the next save would overwrite it
+        raise Damaged(path.replace(path.with_name(f"{path.name}.damaged")))
+    return record
 
 
-def write_state(folder: Path, saved: Saved) -> None:
+def write_record(folder: Path, record: Saved | Sizes) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / STATE, _encode(saved))
+    _replace(folder / RECORDS[type(record)], _encode(record))

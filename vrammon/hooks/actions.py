@@ -1,36 +1,43 @@
-"""The three kinds of callback. Each one raises HookError with a cause that is safe to log."""
+"""The kinds of callback. Each one raises CallError."""
 
 import asyncio
 import inspect
+import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 
 import msgspec
 
+from vrammon.hooks import notifier
 from vrammon.plumbing import children
-from vrammon.plumbing.http import Client, HttpError
+from vrammon.plumbing.errors import CallError
+from vrammon.plumbing.http import Client
 from vrammon.plumbing.threads import off_loop
+from vrammon.settings.entries import HookSettings
 from vrammon.values.reports import Event, event_fields
 
 Action = Callable[[Event], Awaitable[None]]
 
+NOTICE_TYPES = {"ok": "success", "restored": "success", "evicted": "info", "test": "info", "warning": "warning"}
 
-class HookError(Exception):
-    pass
+
+def action_of(hook: HookSettings) -> tuple[str, Action]:
+    """With what may be logged of it."""
+    if hook.webhook:
+        return "a webhook", webhook(hook.webhook, hook.timeout_s)
+    if hook.notify:
+        return "a notification", notify(hook.notify, hook.timeout_s)
+    return hook.command[0], command(hook.command, hook.timeout_s)
 
 
 def command(argv: tuple[str, ...], timeout_s: float) -> Action:
     async def act(event: Event) -> None:
         fields = event_fields(event)
         variables = {f"VRAMMON_{name.upper()}": _variable(value) for name, value in fields.items()}
-        try:
-            finished = await children.run(
-                argv, timeout_s, stdin=msgspec.json.encode(fields) + b"\n", variables=variables
-            )
-        except children.ChildError as error:
-            raise HookError(str(error)) from None
+        finished = await children.run(argv, timeout_s, stdin=msgspec.json.encode(fields) + b"\n", variables=variables)
         if finished.status:
-            raise HookError(finished.failure())
+            raise CallError(finished.failure())
 
     return act
 
@@ -46,12 +53,25 @@ def webhook(url: str, timeout_s: float) -> Action:
         client, json = Client(), msgspec.json.encode(event_fields(event))
         try:
             reply = await client.request("POST", url, timeout_s, json=json, read_body=False)
-        except HttpError as error:
-            raise HookError(str(error)) from None
         finally:
             await client.close()
         if not 200 <= reply.status < 300:
-            raise HookError(f"it answered {reply.status}")
+            raise CallError(f"it answered {reply.status}")
+
+    return act
+
+
+def notify(url: str, timeout_s: float) -> Action:
+    async def act(event: Event) -> None:
+        kind, title = NOTICE_TYPES.get(event.event, "failure"), f"vrammon on {os.uname().nodename}"
+        order = msgspec.json.encode({"url": url, "title": title, "body": event.message, "type": kind})
+        argv = sys.executable, "-P", notifier.__file__
+        variables = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}  # where this program finds Apprise
+        status = (await children.run(argv, timeout_s, capture=None, stdin=order, variables=variables)).status
+        if status:
+            raise CallError(
+                "Apprise does not know this URL" if status == notifier.BAD_URL else "Apprise could not send it"
+            )
 
     return act
 
@@ -62,7 +82,7 @@ def function(callback: Callable[[Event], object], timeout_s: float) -> Action:
     def call_in_thread(event: Event) -> object:
         # A thread cannot be cancelled, so one that hangs must not be joined by more.
         if not running.acquire(blocking=False):
-            raise HookError("its last call is still running")
+            raise CallError("its last call is still running")
         try:
             return callback(event)
         finally:
@@ -76,10 +96,10 @@ def function(callback: Callable[[Event], object], timeout_s: float) -> Action:
                 if inspect.isawaitable(result):
                     await result
         except TimeoutError:
-            raise HookError(f"it did not finish in {timeout_s:g} s") from None
-        except HookError:
+            raise CallError(f"it did not finish in {timeout_s:g} s") from None
+        except CallError:
             raise
         except (Exception, SystemExit) as error:
-            raise HookError(f"it raised {error!r}") from error
+            raise CallError(f"it raised {error!r}") from error
 
     return act

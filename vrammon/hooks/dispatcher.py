@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from vrammon.hooks import actions
-from vrammon.hooks.actions import Action, HookError
-from vrammon.plumbing.log import Trouble
-from vrammon.plumbing.tasks import Alarm, Tasks
+from vrammon.hooks.actions import Action
+from vrammon.plumbing.errors import CallError
+from vrammon.plumbing.log import Fault
+from vrammon.plumbing.tasks import Sleep, Tasks
 from vrammon.settings.entries import HookSettings
-from vrammon.values.reports import Event
+from vrammon.values.reports import LEVEL_EVENTS, Event
 
 MAX_WAITING_EVENTS = 100
 
@@ -23,38 +24,44 @@ class Subscriber:
         self._action, self._events, self._repeat_s = action, events, repeat_s
         self._waiting: deque[Event] = deque(maxlen=MAX_WAITING_EVENTS)
         self._repeats: dict[str, tuple[float, Event]] = {}
-        self._alarm, self._trouble = Alarm(), Trouble("hook failed", "hook works again", hook=label)
+        self._sleep, self._fault = Sleep(), Fault("hook failed", "hook works again", hook=label)
         self.idle = asyncio.Event()
         self.idle.set()
+        self._is_retired = False
+
+    def retire(self) -> None:
+        """It finishes what it has been given, and then ends."""
+        self._is_retired = True
+        self._sleep.wake()
 
     def offer(self, event: Event) -> bool:
         """Returns False if its oldest waiting event had to be dropped."""
-        if event.server is None:
+        if event.event in LEVEL_EVENTS:
             self._repeats.pop(event.gpu, None)
         if self._events is not None and event.event not in self._events:
             return True
         has_room = len(self._waiting) < MAX_WAITING_EVENTS
         self._waiting.append(event)
         self.idle.clear()
-        self._alarm.ring()
+        self._sleep.wake()
         return has_room
 
     async def run(self, refresh: Refresh, on_failure: Callable[[], None]) -> None:
-        while True:
+        while self._waiting or not self._is_retired:
             event = self._waiting.popleft() if self._waiting else self._due_repeat(refresh)
             if event is None:
                 self.idle.set()
                 soonest = min((due for due, _ in self._repeats.values()), default=time.monotonic() + 3600)
-                await self._alarm.sleep(soonest - time.monotonic())
+                await self._sleep.at_most(soonest - time.monotonic())
                 continue
-            if self._repeat_s and event.server is None:
+            if self._repeat_s and event.event in LEVEL_EVENTS:
                 self._repeats[event.gpu] = time.monotonic() + self._repeat_s, event
             try:
                 await self._action(event)
-                self._trouble.report(None)
-            except HookError as error:
+                self._fault.report(None)
+            except CallError as error:
                 on_failure()
-                self._trouble.report(str(error), kind=str(error).partition(":")[0])
+                self._fault.report(str(error), kind=str(error).partition(":")[0])
 
     def _due_repeat(self, refresh: Refresh) -> Event | None:
         for gpu, (due, event) in sorted(self._repeats.items(), key=lambda item: item[1][0]):
@@ -70,7 +77,7 @@ class Dispatcher:
         self.failures = 0
         self._refresh, self._tasks, self._started = refresh, Tasks(), False
         self._subscribers: dict[Subscriber, asyncio.Task[None] | None] = {}
-        self._configured: dict[HookSettings, Callable[[], None]] = {}
+        self._configured: dict[HookSettings, Subscriber] = {}
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         def unsubscribe() -> None:
@@ -81,16 +88,15 @@ class Dispatcher:
         return unsubscribe
 
     def configure(self, hooks: Sequence[HookSettings]) -> None:
-        """A hook that has not changed keeps its queue and its repeats."""
+        """A hook that has not changed keeps its queue and its repeats. One that has, finishes its work."""
         for gone in self._configured.keys() - set(hooks):
-            self._configured.pop(gone)()
+            del self._subscribers[self._configured[gone]]
+            self._configured.pop(gone).retire()
         for place, hook in enumerate(hooks):
             if hook not in self._configured:
-                if hook.webhook:
-                    label, action = f"hooks[{place}], a webhook", actions.webhook(hook.webhook, hook.timeout_s)
-                else:
-                    label, action = f"hooks[{place}], {hook.command[0]}", actions.command(hook.command, hook.timeout_s)
-                self._configured[hook] = self.subscribe(Subscriber(label, action, hook.events, hook.repeat_s))
+                label, action = actions.action_of(hook)
+                self._configured[hook] = Subscriber(f"hooks[{place}], {label}", action, hook.events, hook.repeat_s)
+                self.subscribe(self._configured[hook])
 
     def start(self) -> None:
         self._started = True

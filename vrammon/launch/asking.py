@@ -1,59 +1,85 @@
 """Has the daemon answer, or with no daemon, does the work here on the same configuration."""
 
-from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+import time
+from collections.abc import Callable
 
 from msgspec import structs
 
-from vrammon.control.client import DaemonError, ask_daemon
-from vrammon.control.messages import Ask, AskHistory, AskRoom, AskStatus, Done
-from vrammon.history.formats import read_receipts
+from vrammon.control.client import DaemonError, DaemonStopped, ask_daemon
+from vrammon.control.messages import Ask, AskHistory, AskRemoval, AskRoom, AskStatus, Done, Greeting
+from vrammon.history import formats
 from vrammon.machine.files import Files
+from vrammon.machine.reader import Reader
 from vrammon.settings import Settings, places
 from vrammon.values.launches import Answer, Request
 from vrammon.values.reports import Event, Status
+from vrammon.values.wishes import Glance, Removal, Wish
 
-if TYPE_CHECKING:
-    from vrammon.monitor.engine import Engine
-
-T = TypeVar("T")
 Remark = Callable[[str], None]
+
+RESTART_S = 3.0  # a daemon that has stopped is given this long to be back
 
 
 def status(files: Files, settings: Settings, remark: Remark) -> Status:
-    async def here(engine: "Engine") -> Status:
-        return engine.status()
+    if (done := _ask_if_allowed(files, settings, AskStatus(files.root), remark)) and done.status:
+        return done.status
+    with Reader(files, settings) as reader:
+        return status_from(reader, settings)
 
-    done = _ask_if_allowed(files, settings, AskStatus(files.root), remark)
-    return done.status if done and done.status else _work_here(files, settings, None, here)
+
+def status_from(reader: Reader, settings: Settings) -> Status:
+    from vrammon.monitor.alone import serve_once
+
+    return serve_once(reader, settings, Glance()).view.status
 
 
-def history(files: Files, settings: Settings, remark: Remark) -> list[Event]:
+def history(files: Files, settings: Settings, remark: Remark) -> tuple[list[Event], list[Event]]:
+    """The receipts, and the other events."""
     if done := _ask_if_allowed(files, settings, AskHistory(files.root), remark):
-        return list(done.receipts)
-    if settings.state_dir:
-        return read_receipts(settings.state_dir)
-    receipts = read_receipts(places.user_state())
-    if files.root == "/":
+        return list(done.receipts), list(done.events)
+    folder = settings.state_dir or places.user_state()
+    events = [event for name in formats.LOGS for event in formats.read_log(folder, name)]
+    if files.root == "/" and not settings.state_dir:
         try:
-            receipts += read_receipts(places.SYSTEM_STATE)
+            events += [event for name in formats.LOGS for event in formats.read_log(places.system_state(), name)]
         except PermissionError:
-            remark(f"The service's history in {places.SYSTEM_STATE} is open only to the vrammon group.")
-    return sorted(receipts, key=lambda receipt: receipt.time)
+            remark(f"The service's history in {places.system_state()} is open only to the vrammon group.")
+    events.sort(key=lambda event: event.time)
+    return [event for event in events if event.outcome], [event for event in events if not event.outcome]
 
 
-def room(files: Files, settings: Settings, request: Request, remark: Remark) -> Answer:
+def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -> Answer:
     """Raises DaemonError if models may have to go and the daemon cannot be used."""
-    ask = AskRoom(files.root, request)
-    may_evict = request.evict and request.need > 0
-    done = ask_daemon(settings, ask, remark) if may_evict else _ask_if_allowed(files, settings, ask, remark)
-    if done and done.answer:
+    files, may_evict, deadline = reader.files, request.evict and request.need > 0, time.monotonic() + request.wait_s
+
+    def let_go(greeting: Greeting) -> None:
+        if greeting.root == files.root:  # the wait may be long
+            reader.close()
+
+    try:
+        ask = AskRoom(files.root, request)
+        done = ask_daemon(settings, ask, remark, let_go) if may_evict else _ask_if_allowed(files, settings, ask, remark)
+    except DaemonStopped:
+        if (left_s := deadline - time.monotonic() - RESTART_S) <= 0:
+            raise
+        remark("The daemon has stopped; queueing again.")
+        time.sleep(RESTART_S)
+        with Reader(files, settings) as fresh:
+            return room(fresh, settings, structs.replace(request, wait_s=left_s), remark)
+    if done:
         return done.answer
-    state_dir = (settings.state_dir or places.user_state()) if may_evict else None
-    if not request.need:  # no server has anything to add, and a slow one would only delay the launch
+    if request.hold:
+        remark("No daemon is running, so nothing keeps this memory from other launches.")
+    if not request.need:  # no server has anything to add
         settings = structs.replace(settings, servers=())
-    return _work_here(files, settings, state_dir, lambda engine: engine.rooms.grant(request, remark))
+    return structs.replace(_serve_here(reader, settings, request, remark, may_evict=may_evict), reservation=None)
+
+
+def removal(files: Files, settings: Settings, wish: Removal, remark: Remark) -> Answer:
+    if done := ask_daemon(settings, AskRemoval(files.root, wish), remark):
+        return done.answer
+    with Reader(files, settings) as reader:
+        return _serve_here(reader, settings, wish, remark, may_evict=True)
 
 
 def _ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) -> Done | None:
@@ -64,16 +90,8 @@ def _ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) 
         return None
 
 
-def _work_here(files: Files, settings: Settings, state_dir: Path | None, work: Callable[["Engine"], Awaitable[T]]) -> T:
-    import asyncio
+def _serve_here(reader: Reader, settings: Settings, wish: Wish, remark: Remark, *, may_evict: bool) -> Answer:
+    from vrammon.monitor.alone import serve_once
 
-    from vrammon.monitor.engine import Engine
-    from vrammon.plumbing.threads import THREADS
-
-    async def with_engine() -> T:
-        async with Engine(files, settings, state_dir, watching=False) as engine:
-            return await work(engine)
-
-    result = asyncio.run(with_engine())
-    THREADS.retire_idle()
-    return result
+    state_dir = (settings.state_dir or places.user_state()) if may_evict else None
+    return serve_once(reader, settings, wish, state_dir, remark).answer

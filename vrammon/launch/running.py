@@ -35,7 +35,12 @@ def become(argv: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     os.execvpe(argv[0], list(argv), environment)
 
 
-def relay(argv: Sequence[str], environment: Mapping[str, str], on_output: Callable[[int, bytes], None]) -> int:
+def relay(
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    on_start: Callable[[int], None],
+    on_output: Callable[[int, bytes], None],
+) -> int:
     """Run it with its output passing through here. Returns its status, negative for a signal."""
     outputs: dict[int, int] = {}
     child_ends: list[int] = []
@@ -57,6 +62,7 @@ def relay(argv: Sequence[str], environment: Mapping[str, str], on_output: Callab
     )
     for end in set(child_ends):
         os.close(end)
+    on_start(child.pid)
     threading.Thread(target=_relay_signals, args=(child, dict(outputs)), daemon=True).start()
     _copy(child, outputs, on_output)
     return child.wait()

@@ -1,1 +1,1 @@
-"""Reads PCI, amdgpu, KFD, nvidia-smi, meminfo and processes under a root. What cannot be read is unknown."""
+"""Reads GPUs, the host and its processes under a root. What cannot be read is unknown."""

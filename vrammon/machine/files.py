@@ -1,19 +1,14 @@
-"""The one door to the machine. A snapshot stands in for it by answering the same six questions."""
+"""The one door to the machine. A snapshot stands in for it by answering the same questions."""
 
 import os
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Sequence
+
+from vrammon.machine.runs import Child, Run
 
 MAX_FILE_BYTES = 2**20
-NVIDIA_SMI_TIMEOUT_S = 10.0  # one run can take 6 s on a server with many cards
 COUNTER = re.compile(r"[0-9]{1,19}")
-
-
-class Printed(NamedTuple):
-    status: int | None  # None: it did not start or did not finish, and `problem` says which
-    output: str
-    problem: str | None = None
 
 
 class Files:
@@ -24,6 +19,7 @@ class Files:
     def __init__(self, root: str | os.PathLike[str] = "/") -> None:
         self.root = os.path.realpath(root)
         self._prefix = self.root.rstrip("/") + "/"
+        self._looked_up: dict[str, str | None] = {}
 
     def read(self, path: str) -> str:
         # Opened anew each time: after an unplug, a kept descriptor gives ENODEV for good (fs/kernfs/file.c).
@@ -48,10 +44,14 @@ class Files:
     def permitted(self, path: str) -> bool:
         return os.access(self._prefix + path, os.R_OK | os.W_OK)
 
-    def nvidia_smi(self, arguments: Sequence[str]) -> Printed:
-        from vrammon.machine.nvidia_once import run_nvidia_smi
+    def run(self, argv: Sequence[str]) -> Run:
+        return Child(argv)
 
-        return run_nvidia_smi(arguments, NVIDIA_SMI_TIMEOUT_S)
+    def look_up(self, question: str, answer: Callable[[], str | None]) -> str | None:
+        """A name from one of the system's long lists, of which a snapshot keeps only this."""
+        if question not in self._looked_up:
+            self._looked_up[question] = answer()
+        return self._looked_up[question]
 
     def text(self, path: str) -> str | None:
         try:
@@ -73,6 +73,16 @@ class Files:
             return self.link(path).rpartition("/")[2]
         except OSError:
             return None
+
+
+def boot_id(files: Files) -> str | None:
+    path = "proc/sys/kernel/random/boot_id"
+    return files.text(path) or Files().text(path)
+
+
+def uptime() -> float:
+    """Unlike the monotonic clock, it counts time spent suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def whole_number(text: str | None) -> int | None:

@@ -10,7 +10,7 @@ FIELD = re.compile(r"\n(MemTotal|MemAvailable|GPUReclaim|CmaTotal|CmaFree): *([0
 
 def read_host(files: Files) -> Host | None:
     fields = {name: int(kib) * 1024 for name, kib in FIELD.findall("\n" + (files.text("proc/meminfo") or ""))}
-    if not fields.get("MemTotal") or "MemAvailable" not in fields:
+    if not fields.get("MemTotal") or fields.get("MemAvailable", float("inf")) > 2 * fields["MemTotal"]:
         return None
     return Host(
         total=fields["MemTotal"],

@@ -3,15 +3,17 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct, field
 
-from vrammon.machine import nvidia
-from vrammon.machine.files import Files, Printed
-from vrammon.machine.setup import MEMINFO_MOUNT, MOUNT_TABLES
+from vrammon.machine.drivers import nvidia_output
+from vrammon.machine.facts import MEMINFO_MOUNT, MOUNT_TABLES
+from vrammon.machine.files import Files
+from vrammon.machine.identity import BOOT_TIME, UID, started_at
+from vrammon.machine.runs import Child, Run
 from vrammon.values.hardware import Process
 from vrammon.values.version import VERSION
 
@@ -20,6 +22,12 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_BYTES = 16 * 2**20
 PROCESS_PATH = re.compile(r"proc/([0-9]+)/(\w+)(?:/[0-9]+)?")
+
+
+class Printed(NamedTuple):
+    status: int | None  # None: it did not start or did not finish, and `problem` says which
+    output: str
+    problem: str | None = None
 
 
 class Snapshot(Struct, kw_only=True):
@@ -32,21 +40,44 @@ class Snapshot(Struct, kw_only=True):
     links: dict[str, str | int] = field(default_factory=dict)
     present: set[str] = field(default_factory=set)
     permitted: set[str] = field(default_factory=set)
-    nvidia_smi: dict[str, Printed] = field(default_factory=dict)  # by "gpus" or "apps"
+    nvidia_smi: dict[str, Printed] = field(default_factory=dict)  # by "gpus" or "apps", and any --id
+    looked_up: dict[str, str | None] = field(default_factory=dict)
 
 
 class _Header(Struct):
     format: int
 
 
-def _question(arguments: Sequence[str]) -> str:
-    return "apps" if arguments[0] == nvidia.APPS_QUERY else "gpus"
+def _question(argv: Sequence[str]) -> str:
+    return " ".join(
+        ["apps" if nvidia_output.APPS_QUERY in argv else "gpus", *(word for word in argv if "--id" in word)]
+    )
+
+
+class _Recorded(Child):
+    def __init__(self, argv: Sequence[str]) -> None:
+        super().__init__(argv)
+        self.printed: list[str] = []
+
+    def lines(self, patience_s: Callable[[], float]) -> Iterator[str]:
+        for line in super().lines(patience_s):
+            self.printed.append(line)
+            yield line
+
+
+class _Replayed(Run):
+    def __init__(self, printed: Printed) -> None:
+        self._output, self.status, self.problem = printed.output, printed.status, printed.problem
+
+    def lines(self, patience_s: Callable[[], float]) -> Iterator[str]:
+        return iter(self._output.splitlines())
 
 
 class Recorder(Files):
     def __init__(self, root: str) -> None:
         super().__init__(root)
-        self._taken = Snapshot(format=FORMAT)
+        self._taken = Snapshot(format=FORMAT, looked_up=self._looked_up)
+        self._runs: dict[str, _Recorded] = {}
 
     def read(self, path: str) -> str:
         return _record(self._taken.files, path, super().read)
@@ -67,16 +98,10 @@ class Recorder(Files):
             self._taken.permitted.add(path)
         return found
 
-    def nvidia_smi(self, arguments: Sequence[str]) -> Printed:
-        printed, question = super().nvidia_smi(arguments), _question(arguments)
-        if question == "apps":
-            apps = nvidia.parse_apps(printed.output)
-            rows = (f"{app.gpu}, {app.pid}, {app.bytes >> 20 if app.bytes else '[N/A]'}, {app.name}\n" for app in apps)
-            self._taken.nvidia_smi[question] = printed._replace(output="".join(rows))
-        else:
-            earlier = self._taken.nvidia_smi.get(question, Printed(0, ""))
-            self._taken.nvidia_smi[question] = printed._replace(output=earlier.output + printed.output)
-        return printed
+    def run(self, argv: Sequence[str]) -> Run:
+        run = _Recorded(argv)
+        self._runs.setdefault(_question(argv), run)
+        return run
 
     def encode(self, holders: Collection[Process]) -> bytes:
         """Of all processes it keeps the holders, and of those no command line, open file or socket."""
@@ -84,6 +109,7 @@ class Recorder(Files):
         files = {path: text for path, text in taken.files.items() if _is_about_the_machine(path)}
         folders = {path: names for path, names in taken.folders.items() if _is_about_the_machine(path)}
         folders["proc"] = list(pids)
+        files["proc/stat"] = "".join(found[0] for found in BOOT_TIME.finditer(str(taken.files.get("proc/stat"))))
         for path in taken.files.keys() & MOUNT_TABLES:
             files[path] = MEMINFO_MOUNT if MEMINFO_MOUNT in str(taken.files[path]) else ""
         if isinstance(devices := folders.get("dev"), list):
@@ -91,6 +117,10 @@ class Recorder(Files):
         for pid, process in pids.items():
             files[f"proc/{pid}/comm"] = process.name
             files[f"proc/{pid}/cgroup"] = f"0::/{process.unit or ''}"
+            files[f"proc/{pid}/status"] = "".join(
+                found[0] for found in UID.finditer(self.text(f"proc/{pid}/status") or "")
+            )
+            files[f"proc/{pid}/stat"] = f"(){' 0' * 19} {started_at(self, process.pid)}"
             folders[f"proc/{pid}/fdinfo"] = []
         for path, text in taken.files.items():
             match = PROCESS_PATH.fullmatch(path)
@@ -100,12 +130,24 @@ class Recorder(Files):
                 if isinstance(listing := folders[path.rpartition("/")[0]], list):
                     listing.append(path.rpartition("/")[2])
         links = {path: target for path, target in taken.links.items() if _is_about_the_machine(path)}
-        public = msgspec.structs.replace(taken, files=files, folders=folders, links=links)
+        printed = {question: _printed(question, run) for question, run in self._runs.items()}
+        public = msgspec.structs.replace(taken, files=files, folders=folders, links=links, nvidia_smi=printed)
         return msgspec.json.format(msgspec.json.encode(public, order="deterministic"), indent=1) + b"\n"
 
 
+def _printed(question: str, run: _Recorded) -> Printed:
+    lines = run.printed
+    if question.startswith("apps"):  # a process's name may come with its arguments
+        apps = nvidia_output.parse_apps(lines)
+        lines = [f"{app.gpu}, {app.pid}, {app.bytes >> 20 if app.bytes else '[N/A]'}, {app.name}" for app in apps]
+    was_stopped = run.status is None or run.status < 0
+    status = (0 if lines and not run.problem else None) if was_stopped else run.status
+    return Printed(status, "".join(f"{line}\n" for line in lines), run.problem)
+
+
 def _is_about_the_machine(path: str) -> bool:
-    return not path.startswith("proc/") or path in ("proc/meminfo", "proc/sys/kernel/osrelease")
+    of_the_kernel = ("proc/meminfo", "proc/sys/kernel/osrelease", "proc/driver/", "proc/spl/")
+    return not path.startswith(("proc/", "etc/")) or path.startswith(of_the_kernel)
 
 
 def _record(log: dict[str, T | int], path: str, read: Callable[[str], T]) -> T:
@@ -152,9 +194,13 @@ class Replay(Files):
     def permitted(self, path: str) -> bool:
         return path in self._taken.permitted
 
-    def nvidia_smi(self, arguments: Sequence[str]) -> Printed:
+    def run(self, argv: Sequence[str]) -> Run:
+        answers, question = self._taken.nvidia_smi, _question(argv)
         unasked = Printed(None, "", "the snapshot holds no answer from nvidia-smi")
-        return self._taken.nvidia_smi.get(_question(arguments), unasked)
+        return _Replayed(answers.get(question) or answers.get(question.split()[0], unasked))
+
+    def look_up(self, question: str, answer: Callable[[], str | None]) -> str | None:
+        return self._taken.looked_up.get(question)
 
 
 def _replay(log: dict[str, T | int], path: str) -> T:

@@ -1,1 +1,1 @@
-"""The loop: sample, ask the policy, carry out, verify, emit events."""
+"""Turns the world into events for the policy, and its actions into I/O. It decides nothing."""

@@ -1,43 +1,66 @@
-"""Puts the parts together, and runs the loop."""
+"""The one loop, and the one place where events go in and actions come out."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Callable
-from pathlib import Path
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
-from vrammon.history.store import Store
-from vrammon.machine.discovery import boot_id
-from vrammon.machine.files import Files
-from vrammon.machine.nvidia_stream import DEADLINE_S
-from vrammon.monitor import report
-from vrammon.monitor.collector import Figures
-from vrammon.monitor.evictor import Evictor
-from vrammon.monitor.observer import Observer
-from vrammon.monitor.rooms import Rooms
-from vrammon.plumbing.log import Trouble
-from vrammon.policy.planner import Planner
-from vrammon.settings import Settings
-from vrammon.values.reports import Status
+from msgspec import structs
 
+from vrammon.history.store import Store
+from vrammon.hooks.dispatcher import Dispatcher
+from vrammon.machine.files import uptime
+from vrammon.machine.reader import Reader
+from vrammon.monitor.connections import Connections
+from vrammon.monitor.scans import Scans
+from vrammon.monitor.tickets import Ticket
+from vrammon.plumbing.guarded import PATIENCE_S, GuardedReads
+from vrammon.plumbing.log import log
+from vrammon.plumbing.tasks import Sleep, Tasks
+from vrammon.plumbing.threads import off_loop
+from vrammon.policy import actions, events
+from vrammon.policy.door import Policy
+from vrammon.policy.view import View
+from vrammon.settings import Settings
+from vrammon.values.launches import Answer
+from vrammon.values.messages import level_message
+from vrammon.values.models import Traits
+from vrammon.values.reports import Event, timestamp
+from vrammon.values.saved import Command
+from vrammon.values.wishes import Order, Wish
+
+HOTPLUG_CHECK_S = 3.0
+FIRST_DISCOVERY_S = 10.0  # a slow machine must not pass for one without a GPU
+STALL_S = 10.0  # beyond the interval
+FAILED_ROUNDS = 2  # one may be bad luck
+SAVE_PATIENCE_S = 0.1
 HOOK_GRACE_S = 2.0
-FIRST_LOOK_S = 1.0  # how long a start waits for nvidia-smi before it goes on without it
 
 
 class Engine:
-    """With `watching`, it polls and evicts by itself. Without, it looks once and acts only on request."""
+    """It serves the demands that are made of it. `Watcher` adds what a daemon does unasked."""
 
-    def __init__(self, files: Files, settings: Settings, state_dir: Path | None, *, watching: bool = True) -> None:
-        self.files, self.reload_ok = files, True
-        self.store, self.planner = Store(state_dir), Planner(settings, time.monotonic(), watching=watching)
-        self.observer = Observer(files, self.planner, watching=watching)
-        self.evictor = Evictor(self.observer, self.store, self._save)
-        self.rooms = Rooms(self.observer, self.evictor)
-        self.after_sample: Callable[[], None] = lambda: None
-        self._boot_id: str | None = None
-        self._trouble = Trouble("internal error in the loop", "the loop works again")
-        self.observer.fleet.configure(settings.servers if files.is_live else ())
-        self.observer.hooks.configure(settings.hooks)
+    def __init__(self, reader: Reader, settings: Settings, store: Store) -> None:
+        self.reader, self.settings, self.store = reader, settings, store
+        self.hooks, self.connections, self.scans = (
+            Dispatcher(self._repeat_of),
+            Connections(self.tell),
+            Scans(reader, self.tell),
+        )
+        self.duties: list[Callable[[], None]] = []  # done after each reading
+        self.measured = actions.Measured((), ())
+        self.read_at: float | None = None  # Unix time
+        self._policy, self._tasks, self._sleep, self._reads = Policy(time.monotonic()), Tasks(), Sleep(), GuardedReads()
+        self._tickets: dict[int, Ticket] = {}
+        self._numbers = itertools.count(1)
+        self._awaiting_reading: list[asyncio.Event] = []
+        self._wake_at = self._next_discovery = 0.0
+        self._longest_sleep_s = float("inf")
+        self._round_done_at, self._failed_rounds, self._is_running = uptime(), 0, False
+        self._faults_logged: set[tuple[type, str, int | None]] = set()
 
     async def __aenter__(self) -> Self:
         try:
@@ -48,73 +71,203 @@ class Engine:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        observer = self.observer
-        await observer.tasks.stop()
-        await self.evictor.tasks.stop()
-        await asyncio.gather(
-            observer.tasks.stop(),
-            observer.fleet.close(),
-            observer.sampler.close(),
-            observer.hooks.stop(HOOK_GRACE_S),
-            self.store.close(),
-        )
+        self._is_running = False
+        await asyncio.gather(self._tasks.stop(), self.connections.close(), self.scans.close())
+        self.tell(events.Stopping(at=time.monotonic()))
+        self._release_tickets("vrammon is stopping.")
+        await asyncio.gather(self.hooks.stop(HOOK_GRACE_S), self.store.close())
 
-    async def reconfigure(self, settings: Settings) -> None:
-        self.planner.reconfigure(settings)
-        self.observer.sampler.reconfigure(settings)
-        self.observer.hooks.configure(settings.hooks)
-        self.observer.fleet.configure(settings.servers)
-        self.observer.alarm.ring()
-        await self.observer.fleet.close_retired()
+    @property
+    def is_stalled(self) -> bool:
+        return self._failed_rounds >= FAILED_ROUNDS or self._has_been_away
 
-    def status(self) -> Status:
-        return report.status(self.observer)
+    def view(self) -> View:
+        return self._policy.view()
 
-    def figures(self) -> Figures:
-        evictions, evicted_bytes = dict(self.evictor.evictions), dict(self.evictor.evicted_bytes)
-        observer = self.observer
-        return Figures(
-            self.status(), evictions, evicted_bytes, observer.sampled_at, self.reload_ok, observer.hooks.failures
-        )
+    def sleep_no_longer_than(self, seconds: float) -> None:
+        self._longest_sleep_s = seconds
+        self._sleep.wake()
+
+    def configure(self, settings: Settings) -> None:
+        self.settings, self._next_discovery = settings, 0.0
+        self.reader.reconfigure(settings)
+        self.hooks.configure(settings.hooks)
+        self.connections.configure(settings.servers if self.reader.files.is_live else ())
+        self.announce_servers()
+
+    def announce_servers(self) -> None:
+        servers = tuple(self._as_known_here(each.traits) for each in self.connections.by_address.values())
+        self.tell(events.Configured(self.settings, servers, at=time.monotonic()))
+        self._sleep.wake()
+
+    @contextmanager
+    def demand(self, wish: Wish, caller: Command | None = None) -> Iterator[Ticket]:
+        """It stands until the block is left. Nothing more is evicted for a caller who has given up."""
+        with self._ticket() as ticket:
+            self.tell(events.DemandMade(ticket.number, wish, caller, at=time.monotonic()))
+            try:
+                yield ticket
+            finally:
+                self.tell(events.DemandEnded(ticket.number, at=time.monotonic()))
+
+    async def ask(
+        self, wish: Wish, progress: Callable[[str], None] | None = None, caller: Command | None = None
+    ) -> Answer:
+        with self.demand(wish, caller) as ticket:
+            answer = await ticket.answer(progress)
+        await self.store.flush(SAVE_PATIENCE_S if answer.reservation else 0)
+        return answer
+
+    async def order(self, order: Order, caller: Command | None = None) -> Answer:
+        with self._ticket() as ticket:
+            self.tell(events.Ordered(ticket.number, order, caller, at=time.monotonic()))
+            answer = await ticket.answer()
+        await self.store.flush(SAVE_PATIENCE_S)
+        return answer
+
+    async def next_reading(self) -> None:
+        self._awaiting_reading.append(reading := asyncio.Event())
+        self._sleep.wake()
+        await reading.wait()
+
+    def tell(self, event: events.Event) -> None:
+        try:
+            self._step(event)
+        except Exception as error:  # a bug must not end the watch
+            self._note_fault(error)
 
     async def _start(self) -> None:
-        observer, saved = self.observer, await self.store.open()
-        observer.hooks.start()
-        self._boot_id = boot_id(self.files)
-        if observer.watching and saved and saved.boot_id == self._boot_id:
-            self.planner.resume(saved, time.monotonic())
-        await observer.sample()
-        if not observer.watching:
-            scan = observer.holders.scan()
-            await observer.fleet.list_again(patiently=True)
-            await asyncio.wait([scan], timeout=DEADLINE_S)
-            if any(self.planner.ownership.shared.values()):  # its servers may be able to say more
-                await observer.fleet.list_again()
-            return
-        observer.fleet.start_polling()
-        observer.tasks.start(self._loop())
-        observer.tasks.start(observer.holders.run())
-        await observer.sampler.nvidia_answered(FIRST_LOOK_S)
-        await observer.sample()
+        self._is_running = True
+        self.hooks.start()
+        self.configure(self.settings)
+        self._tasks.start(self._loop())
+        await self.next_reading()
 
     async def _loop(self) -> None:
         while True:
-            delay_s = self.planner.settings.interval_s
+            awaiting, self._awaiting_reading = self._awaiting_reading, []
             try:
-                await self.observer.sample()
-                self.rooms.forget_ended_commands()
-                self.evictor.consider()
-                if not self.rooms.is_making_room:
-                    self.evictor.consider_restoring()
-                self._save()
-                self.after_sample()
-                for watch in self.planner.watches.values():
-                    delay_s = min(delay_s, watch.levels.seconds_to_next(watch.thresholds, watch.gpu))
-                self._trouble.report(None)
-            except Exception as error:  # a bug must not end the watch
-                self._trouble.report(repr(error), kind=type(error).__name__)
-            await self.observer.alarm.sleep(delay_s)
+                await self._read()
+                for duty in self.duties:
+                    duty()
+                if self._failed_rounds:
+                    log.info("the loop works again")
+                self._round_done_at, self._failed_rounds = uptime(), 0
+            except Exception as error:
+                self._failed_rounds, self._wake_at = (
+                    self._failed_rounds + 1,
+                    time.monotonic() + min(1.0, self.settings.interval_s),
+                )
+                self._note_fault(error)
+            for reading in awaiting:
+                reading.set()
+            await self._sleep.at_most(min(self._wake_at - time.monotonic(), self._longest_sleep_s))
 
-    def _save(self) -> None:
-        if self.observer.watching:
-            self.store.remember(self.planner.to_save(self._boot_id))
+    async def _read(self) -> None:
+        if time.monotonic() >= self._next_discovery:
+            self._next_discovery = time.monotonic() + HOTPLUG_CHECK_S
+            await self._reads.gather({"cards": self.reader.discover}, PATIENCE_S if self.read_at else FIRST_DISCOVERY_S)
+        sample = self.reader.assemble(await self._reads.gather(self.reader.reads()))
+        if was_away := bool(self.read_at) and self._has_been_away and not self._failed_rounds:
+            log.warning("sampling was interrupted", seconds=round(uptime() - self._round_done_at))
+        unix_time = time.time()
+        self._step(events.GpusRead(sample, unix_time, was_away, at=time.monotonic()))
+        self.read_at = unix_time
+
+    def _step(self, event: events.Event) -> None:
+        for action in self._policy.step(event):
+            match action:
+                case actions.Measured():
+                    self.measured = action
+                    self.scans.see(action.gpus)
+                case actions.WakeAt():
+                    self._wake_at = action.time
+                    self._sleep.end_by(action.time)
+                case actions.Reply() if ticket := self._tickets.get(action.ticket):
+                    ticket.deliver(action)
+                case actions.Log():
+                    getattr(log, action.severity)(action.text, **action.fields)
+                case actions.Emit():
+                    self._emit(action.event)
+                case actions.Save():
+                    self.store.remember(action.record)
+                case _ if not self._is_running:
+                    pass
+                case actions.ListModels():
+                    self._tasks.start(self._list(action))
+                case actions.ScanProcesses():
+                    self.scans.start()
+                case actions.Look():
+                    self._tasks.start(self._look(action))
+                case actions.AskBusy():
+                    self.connections.ask_busy(action)
+                case actions.Unload():
+                    # A model that must be restored is on disk first.
+                    self.connections.unload(action, lambda: self.store.flush(SAVE_PATIENCE_S))
+                case actions.Restore():
+                    self.connections.restore(action)
+
+    async def _list(self, action: actions.ListModels) -> None:
+        if await self.connections.list(action):
+            self.reader.expect_use()
+            self.scans.hurry()
+
+    async def _look(self, look: actions.Look) -> None:
+        """Everything anew, with the counters last."""
+        try:
+            if look.wake:
+                self.reader.expect_use(look.wake)
+                if any(gpu.expected_gap and gpu.card.vendor in look.wake for gpu in self.measured.gpus):
+                    await self.next_reading()
+                    await off_loop(self.reader.wait_for_answers)()
+                    await self.next_reading()
+            await asyncio.gather(
+                self.connections.list_now(look, self._list), self.scans.scan_now() if look.scan else asyncio.sleep(0)
+            )
+            await self.next_reading()
+        finally:
+            self.tell(events.Looked(look.ticket, at=time.monotonic()))
+
+    def _emit(self, event: Event) -> None:
+        self.store.record(event)
+        self.hooks.emit(event)
+
+    def _as_known_here(self, traits: Traits) -> Traits:
+        obstacle = (
+            "it does not come back by itself, and no daemon is running to restore it" if traits.needs_restore else None
+        )
+        return structs.replace(traits, gated=False, obstacle=obstacle)
+
+    @property
+    def _has_been_away(self) -> bool:
+        return uptime() - self._round_done_at > self.settings.interval_s + STALL_S
+
+    @contextmanager
+    def _ticket(self) -> Iterator[Ticket]:
+        ticket = Ticket(next(self._numbers))
+        self._tickets[ticket.number] = ticket
+        try:
+            yield ticket
+        finally:
+            del self._tickets[ticket.number]
+
+    def _note_fault(self, error: Exception) -> None:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        if (fault := (type(error), place.filename, place.lineno)) not in self._faults_logged:
+            self._faults_logged.add(fault)
+            log.error("internal error in the loop", exc_info=error)
+        self._release_tickets("vrammon has an internal error; see its log.")
+
+    def _release_tickets(self, why: str) -> None:
+        for ticket in self._tickets.values():
+            ticket.release(why)
+
+    def _repeat_of(self, event: Event) -> Event | None:
+        gpu = next(
+            (each for each in self.view().status.gpus if (each.id, each.level) == (event.gpu, event.level)), None
+        )
+        if gpu is None:
+            return None
+        message = level_message(gpu.name, gpu.level, gpu.pressure, gpu.available, gpu.cause)
+        figures = {"pressure": gpu.pressure, "available": gpu.available, "contended": gpu.contended}
+        return structs.replace(event, time=timestamp(), message=message, **figures)

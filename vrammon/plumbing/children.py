@@ -9,14 +9,11 @@ from subprocess import DEVNULL, PIPE
 from typing import Literal, NamedTuple
 
 from vrammon.plumbing.environment import child_options
+from vrammon.plumbing.errors import CallError, CallTimeout
 
 KEPT_OUTPUT_BYTES = 2**20
 GROUP_POLL_S = 0.05
 REAP_S = 1.0  # a process stuck in the kernel outlives SIGKILL
-
-
-class ChildError(Exception):
-    """The program could not be started, or did not end in time."""
 
 
 class Finished(NamedTuple):
@@ -73,7 +70,7 @@ async def run(
             **child_options(variables),
         )
     except OSError as error:
-        raise ChildError(f"cannot start {argv[0]}: {error.strerror}") from None
+        raise CallError(f"cannot start {argv[0]}: {error.strerror}") from None
     leader, ended = transport.get_pid(), False
     try:
         if isinstance(pipe := transport.get_pipe_transport(0), asyncio.WriteTransport):
@@ -94,5 +91,5 @@ async def run(
                 await asyncio.wait_for(child.exited.wait(), REAP_S)
         transport.close()
     if status is None:
-        raise ChildError(f"{argv[0]} did not finish in {timeout_s:g} s")
+        raise CallTimeout(f"{argv[0]} did not finish in {timeout_s:g} s")
     return Finished(status, child.output.decode(errors="replace"))

@@ -11,11 +11,14 @@ from vrammon.values.text import printable
 LOGGER = logging.getLogger("vrammon")
 LOGGER.addHandler(logging.NullHandler())
 
+_render_fields = structlog.processors.KeyValueRenderer()
 
-def _to_record(_logger: object, _method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:
-    failure = entry.pop("exc_info", None)
-    fields = " ".join(f"{key}={value!r}" for key, value in entry.items() if key != "event")
-    return {"msg": printable(f"{entry['event']} {fields}".rstrip()), "extra": {"entry": entry}, "exc_info": failure}
+
+def _to_record(logger: object, method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:
+    """A program that embeds vrammon gets a plain message, and the daemon's formatter gets the fields."""
+    failure, event = entry.pop("exc_info", None), entry.pop("event")
+    message = printable(f"{event} {_render_fields(logger, method, entry)}".rstrip())
+    return {"msg": message, "extra": {"entry": {"event": event, **entry}}, "exc_info": failure}
 
 
 log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
@@ -23,7 +26,7 @@ log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
 )
 
 
-class Trouble:
+class Fault:
     """Logs a fault when it starts, changes or ends, and nothing while it lasts."""
 
     def __init__(self, failing: str, recovered: str, **fields: object) -> None:
@@ -31,12 +34,12 @@ class Trouble:
         self._kind: Hashable = None
         self.cause: str | None = None
 
-    def report(self, cause: str | None, kind: Hashable = None) -> None:
+    def report(self, cause: str | None, kind: Hashable = None, **more: Any) -> None:
         """`kind` tells faults apart where their wording changes from one time to the next."""
         kind = cause and (kind or cause)
         if kind != self._kind:
             if cause:
-                log.warning(self._failing, **self._fields, cause=cause)
+                log.warning(self._failing, **self._fields, cause=cause, **more)
             else:
                 log.info(self._recovered, **self._fields)
         self.cause, self._kind = cause, kind

@@ -24,6 +24,10 @@ class Tasks:
         if not task.cancelled() and task.exception():
             log.error("internal error", exc_info=task.exception())
 
+    async def finish(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
     async def stop(self) -> None:
         while self._running:
             running = list(self._running)
@@ -32,19 +36,27 @@ class Tasks:
             await asyncio.wait(running)
 
 
-class Alarm:
-    """One sleeper's clock. A ring before the sleep is kept."""
+class Sleep:
+    """A sleep that can be cut short. A wake before it begins is kept."""
 
     def __init__(self) -> None:
-        self._rung = asyncio.Event()
+        self._woken = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def ring(self) -> None:
-        self._rung.set()
+    def wake(self) -> None:
+        self._woken.set()
 
-    async def sleep(self, seconds: float) -> None:
-        timer = asyncio.get_running_loop().call_later(seconds, self._rung.set)
+    def end_by(self, moment: float) -> None:
+        """Shortens a sleep that has begun. The moment is on the monotonic clock."""
+        if self._timer and moment < self._timer.when():
+            self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_at(moment, self._woken.set)
+
+    async def at_most(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._woken.set)
         try:
-            await self._rung.wait()
+            await self._woken.wait()
         finally:
-            timer.cancel()
-            self._rung.clear()
+            self._timer.cancel()
+            self._timer = None
+            self._woken.clear()

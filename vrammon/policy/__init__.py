@@ -1,1 +1,1 @@
-"""Every decision, as pure code that is handed readings and the time."""
+"""Every decision, as pure code that is handed the time. `door.Policy` is the only way in."""

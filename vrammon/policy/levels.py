@@ -1,5 +1,7 @@
 """Levels: entered once a condition has held for its time, left once the reading is well clear of it."""
 
+from msgspec import structs
+
 from vrammon.settings.thresholds import Threshold, Thresholds
 from vrammon.values.hardware import Level, Measure
 from vrammon.values.text import GIB
@@ -44,6 +46,13 @@ def level_of(thresholds: Thresholds, gpu: Measure, margin: float = 0.0) -> Level
     if under_floor(thresholds, gpu, margin):
         met.append("critical")
     return max(met, key=RANKS.__getitem__, default="ok")
+
+
+def with_more_available(gpu: Measure, extra: int, *, counted_as_used: bool = True) -> Measure:
+    """The reading as it would be with `extra` more bytes available, or fewer."""
+    span = gpu.span + (0 if counted_as_used else extra)
+    used = (gpu.pressure or 0) * gpu.span - (extra if counted_as_used else 0)
+    return structs.replace(gpu, available=(gpu.available or 0) + extra, pressure=max(0.0, used / span) if span else 1.0)
 
 
 def threshold_ratios(thresholds: Thresholds, gpu: Measure) -> dict[str, float]:

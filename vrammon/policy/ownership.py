@@ -1,22 +1,22 @@
-"""Joins processes to servers and models: where each model is (rule 2), and who holds what."""
+"""Joins processes to servers and models: where each model is, and who holds what."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec import Struct
 
 from vrammon.values.hardware import Card, Measure, Process
 from vrammon.values.models import Key, Listed, Traits
-from vrammon.values.reports import Holder
+from vrammon.values.reports import Holder, timestamp
 from vrammon.values.text import GIB
 
 # A runtime opens a small context on GPUs that its model is not on.
 MINOR_SHARE, MINOR_BYTES = 0.05, GIB
 
 
-class Resident(Struct, frozen=True):
-    """A listed model, and where it is."""
+class Place(Struct, frozen=True):
+    """Where a listed model is."""
 
     server: Traits
     name: str
@@ -27,7 +27,7 @@ class Resident(Struct, frozen=True):
 
     @property
     def key(self) -> Key:
-        return self.server.name, self.name
+        return self.server.key(self.name)
 
     def bytes_on(self, gpu: str) -> int | None:
         return self.size if self.on_cpu else self.gpus.get(gpu)
@@ -35,33 +35,33 @@ class Resident(Struct, frozen=True):
 
 @dataclass
 class Ownership:
-    residents: dict[Key, Resident] = field(default_factory=dict)
-    on_gpu: dict[str, list[Resident]] = field(default_factory=dict)
-    on_cpu: list[Resident] = field(default_factory=list)
-    shared: dict[str, list[Process]] = field(default_factory=dict)  # a server's, but not one model's
+    places: dict[Key, Place] = field(default_factory=dict)
+    on_gpu: dict[str, list[Place]] = field(default_factory=dict)
+    on_cpu: list[Place] = field(default_factory=list)
+    shared: dict[str, list[Process]] = field(default_factory=dict)  # by a server's address: not one model's
     served: dict[str, list[Process]] = field(default_factory=dict)  # all of a server's
     holders: dict[str, list[Holder]] = field(default_factory=dict)  # measured, by GPU
 
-    def in_memory_of(self, gpu: Measure) -> list[Resident]:
+    def in_memory_of(self, gpu: Measure) -> list[Place]:
         return self.on_gpu.get(gpu.card.id, []) + (self.on_cpu if gpu.limit == "host" else [])
 
     def holders_of(self, gpu: Measure) -> tuple[tuple[Holder, ...], int | None]:
         """Largest first, and the bytes that nobody owns."""
         holders = list(self.holders.get(gpu.card.id, []))
         unowned = None if gpu.used is None else gpu.used - sum(holder.bytes or 0 for holder in holders)
-        for resident in self.on_gpu.get(gpu.card.id, []):
-            size = resident.gpus[gpu.card.id]
+        for place in self.on_gpu.get(gpu.card.id, []):
+            size = place.gpus[gpu.card.id]
             # A model that is larger than what is unaccounted for is already there, as a process that was not joined.
-            if not resident.pids and (unowned is None or (size or 0) <= 2 * unowned):
-                holders.append(Holder(name=resident.name, server=resident.server.name, bytes=size))
+            if not place.pids and (unowned is None or (size or 0) <= 2 * unowned):
+                holders.append(Holder(name=place.name, server=place.server.name, bytes=size))
                 unowned = None if unowned is None else unowned - (size or 0)
         holders.sort(key=lambda holder: -(holder.bytes or 0))
         return tuple(holders), None if unowned is None else max(0, unowned)
 
-    def bytes_of(self, residents: Sequence[Resident], gpu: Measure, unowned: int | None) -> int:
+    def bytes_of(self, places: Sequence[Place], gpu: Measure, unowned: int | None) -> int:
         """The most that these could free. One of unknown size may hold whatever nobody else owns."""
-        unsized = {resident.server.name for resident in residents if resident.bytes_on(gpu.card.id) is None}
-        size = sum(resident.bytes_on(gpu.card.id) or 0 for resident in residents)
+        unsized = {place.server.address for place in places if place.bytes_on(gpu.card.id) is None}
+        size = sum(place.bytes_on(gpu.card.id) or 0 for place in places)
         if unsized:
             undivided = (process for server in unsized for process in self.shared.get(server, []))
             size += (unowned or 0) + sum(
@@ -74,6 +74,12 @@ def held_bytes(process: Process, card: Card) -> int | None:
     """On a discrete card only VRAM is the memory that runs short."""
     held = process.held[card.id]
     return None if held.vram is None else held.vram + (held.gtt if card.unified else 0)
+
+
+def obvious_gpu(cards: Collection[Card]) -> list[str]:
+    """The only GPU, or else the only discrete one, or else none."""
+    candidates = [card.id for card in cards if len(cards) == 1 or not card.unified]
+    return candidates if len(candidates) == 1 else []
 
 
 def join(
@@ -91,18 +97,19 @@ def join(
     ownership, owners = Ownership(), dict[int, tuple[str, str | None]]()
     kinds = [server.kind for server, _ in servers]
     for server, models in servers:
-        found = _processes_of_server(server, index, kinds.count(server.kind) == 1)
-        own, shared = _divide(models, found, index, owners)
-        ownership.shared[server.name] = shared
-        ownership.served[server.name] = shared + [process for group in own.values() for process in group]
+        is_remote = any(model.device == "remote" for model in models)  # its ports and pids are not this machine's
+        found = [] if is_remote else _processes_of_server(server, index, kinds.count(server.kind) == 1)
+        own, shared = _divide(() if is_remote else models, found, index, owners)
+        ownership.shared[server.address] = shared
+        ownership.served[server.address] = shared + [process for group in own.values() for process in group]
         owners |= {process.pid: (server.name, None) for process in shared}
         for model in models:
             owners |= {process.pid: (server.name, model.name) for process in own.get(model.name, [])}
-            resident = _place(server, model, own.get(model.name, []), shared, cards)
-            ownership.residents[resident.key] = resident
-            ownership.on_cpu += [resident] * resident.on_cpu
-            for gpu in resident.gpus:
-                ownership.on_gpu.setdefault(gpu, []).append(resident)
+            place = _place(server, model, own.get(model.name, []), shared, cards)
+            ownership.places[place.key] = place
+            ownership.on_cpu += [place] * place.on_cpu
+            for gpu in place.gpus:
+                ownership.on_gpu.setdefault(gpu, []).append(place)
     _list_holders(ownership, processes, owners, cards)
     return ownership
 
@@ -165,20 +172,19 @@ def _bytes_by_gpu(processes: Sequence[Process], cards: Mapping[str, Card]) -> di
 
 def _place(
     server: Traits, model: Listed, own: list[Process], shared: list[Process], cards: Mapping[str, Card]
-) -> Resident:
+) -> Place:
     pids = tuple(process.pid for process in own)
     if model.device != "gpu":
-        return Resident(server, model.name, {}, model.device == "cpu", model.size, pids)
+        return Place(server, model.name, {}, model.device == "cpu", model.size, pids)
     measured, servers_gpus = _bytes_by_gpu(own, cards), _bytes_by_gpu(shared, cards)
     if told := server.gpus or model.gpus:
         gpus = [gpu for gpu in told if gpu in measured] or [gpu for gpu in told if gpu in cards]
     elif measured or servers_gpus:
         gpus = list(measured or (servers_gpus if len(servers_gpus) == 1 else ()))
     else:
-        only = list(cards) if len(cards) == 1 else [card.id for card in cards.values() if not card.unified]
-        gpus = only if len(only) == 1 else []
+        gpus = obvious_gpu(cards.values())
     reported = model.size if len(gpus) == 1 else None
-    return Resident(server, model.name, {gpu: measured.get(gpu) or reported for gpu in gpus}, False, model.size, pids)
+    return Place(server, model.name, {gpu: measured.get(gpu) or reported for gpu in gpus}, False, model.size, pids)
 
 
 def _list_holders(
@@ -189,10 +195,10 @@ def _list_holders(
 ) -> None:
     # Where a server's processes cannot be told apart, its models stand in for them, at the sizes that it reports.
     stood_in = {
-        (resident.server.name, gpu)
-        for resident in ownership.residents.values()
-        for gpu, size in resident.gpus.items()
-        if size and not resident.pids
+        (place.server.name, gpu)
+        for place in ownership.places.values()
+        for gpu, size in place.gpus.items()
+        if size and not place.pids
     }
     for process in processes:
         server, model = owners.get(process.pid, (None, None))
@@ -207,5 +213,8 @@ def _list_holders(
                         bytes=size,
                         unit=process.unit,
                         container=process.container,
+                        pod=process.pod,
+                        user=process.user,
+                        started=None if process.started is None else timestamp(process.started),
                     )
                 )

@@ -3,22 +3,36 @@
 from typing import Any
 
 from vrammon.settings.schema import Settings, overrides_for
-from vrammon.values.hardware import Host, Measure, Reading
+from vrammon.values.hardware import Card, Host, Measure, Pool, Reading
+from vrammon.values.text import size_text
 
 Figures = dict[str, Any]
 NO_HOST = "/proc/meminfo cannot be read"
+ASLEEP = "it is asleep, and its memory has been moved out until it wakes"
+# Use is counted before it is checked, so it can pass the size for a moment, GTT's most of all (amdgpu_gtt_mgr.c).
+MOST_VRAM, MOST_GTT = 1.1, 1.5
+ROUNDING = 0.1  # how far the size that KFD offers may be from a pool's, and still mean that pool
 
 
 def measure(reading: Reading, host: Host | None, settings: Settings) -> Measure:
-    card, state, figures = reading.card, reading.state, {}
-    cause = reading.cause
-    if state == "active" and (reading.vram or not cause):
+    card, state, cause, figures = reading.card, reading.state, reading.cause, Figures()
+    vram, gtt = _possible(reading.vram, MOST_VRAM), _possible(reading.gtt, MOST_GTT)
+    for name, read, kept in (("VRAM", reading.vram, vram), ("GTT", reading.gtt, gtt)):
+        if read and read != kept:
+            cause = (
+                cause or f"its {name} counter reads {size_text(read.used)} of {size_text(read.size)}, which cannot be"
+            )
+    if state == "asleep" and vram and vram.size:
+        returning = (vram.used or 0) + (gtt.used or 0 if gtt else 0)
+        figures = {"pool": vram.size, "available_on_waking": max(0, vram.size - returning)}
+        vram, gtt, cause = Pool(None, vram.size), None, ASLEEP
+    elif state == "active" and (vram or not cause):
         if card.unified is None:
             cause = cause or f"{card.evidence}; set gpus.{card.id}.unified"
         elif not card.unified:
-            figures = _discrete(reading)
-        elif card.vendor == "amd":
-            figures = _apu(reading, host, settings)
+            figures = _discrete(vram)
+        elif gtt:
+            figures = _apu(card, vram, gtt, host, settings)
         elif host:
             figures = _host_memory(host, settings)
         if "pressure" not in figures and (card.unified is not None or reading.cause):
@@ -27,12 +41,17 @@ def measure(reading: Reading, host: Host | None, settings: Settings) -> Measure:
         card=card,
         at=reading.at,
         state=state,
-        vram=reading.vram,
-        gtt=reading.gtt,
-        reserved=reading.reserved,
+        vram=vram,
+        gtt=gtt,
+        driver_bytes=reading.driver_bytes,
         cause=cause,
+        expected_gap=reading.expected_gap or state == "asleep",
         **figures,
     )
+
+
+def _possible(pool: Pool | None, most: float) -> Pool | None:
+    return Pool(None, pool.size) if pool and pool.used and pool.size and pool.used > most * pool.size else pool
 
 
 def host_left(host: Host, settings: Settings) -> int:
@@ -54,10 +73,10 @@ def _in_vram(used: int, size: int) -> Figures:
     }
 
 
-def _discrete(reading: Reading) -> Figures:
-    if not reading.vram or reading.vram.used is None or not reading.vram.size:
+def _discrete(vram: Pool | None) -> Figures:
+    if not vram or vram.used is None or not vram.size:
         return {}
-    return _in_vram(reading.vram.used, reading.vram.size) | {"used": reading.vram.used}
+    return _in_vram(vram.used, vram.size) | {"used": vram.used}
 
 
 def _host_memory(host: Host, settings: Settings) -> Figures:
@@ -67,24 +86,27 @@ def _host_memory(host: Host, settings: Settings) -> Figures:
     return figures | {"pressure": _ratio(used, host.total)}
 
 
-def _apu(reading: Reading, host: Host | None, settings: Settings) -> Figures:
-    vram, gtt = reading.vram, reading.gtt
-    if not vram or not gtt or vram.used is None or vram.size is None or gtt.used is None or not gtt.size:
+def _apu(card: Card, vram: Pool | None, gtt: Pool, host: Host | None, settings: Settings) -> Figures:
+    if not vram or vram.used is None or vram.size is None or gtt.used is None or not gtt.size:
         return {}
-    pool = overrides_for(settings, reading.card.id).pool
-    # The kernel's rule; and kernels 6.10 to 6.14 use GTT however large the carve-out is.
+    pool, gtt_end = overrides_for(settings, card.id).pool, gtt.size
+    offered = card.offered if pool is None and settings.pressure == "auto" else None
+    if offered and offered <= (1 + ROUNDING) * max(vram.size, gtt.size) and vram.size != gtt.size:
+        is_carve_out = abs(offered - vram.size) < min(ROUNDING * vram.size, abs(offered - gtt.size))
+        pool, gtt_end = "vram" if is_carve_out else "gtt", min(gtt.size, offered)
+    # Where KFD is silent: the kernel's rule; and kernels 6.10 to 6.14 use GTT however large the carve-out is.
     works_in_gtt = vram.size < gtt.size or (gtt.used > gtt.size / 2 and gtt.used > vram.used)
     figures: Figures = {}
     if vram.size and (pool == "vram" or (pool is None and not works_in_gtt)):
         figures = _in_vram(vram.used, vram.size)
     elif host:
-        gtt_room, ram_room = max(0, gtt.size - gtt.used), host_left(host, settings)
+        gtt_room, ram_room = max(0, gtt_end - gtt.used), host_left(host, settings)
         left = min(gtt_room, ram_room)
         figures = {
             "pressure": _ratio(gtt.used, gtt.used + left),
             "available": left,
             "limit": "host" if ram_room < gtt_room else "gtt",
-            "pool": min(gtt.size, host.total),
+            "pool": min(gtt_end, host.total),
             "span": gtt.used + left,
             "hidden_page_pool": host.gpu_reclaim is None,
         }

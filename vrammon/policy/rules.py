@@ -1,128 +1,129 @@
-"""Why a model stays. Each rule is one function, and gives the words that the user sees.
-
-docs/eviction.md numbers the rules. Rule 2, which memory a model is in, is in ownership.py.
-"""
+"""Why a model stays. Each rule is one function, and gives the words that the user sees."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from vrammon.policy.ownership import Resident
-from vrammon.policy.usage import Use
+from vrammon.policy import reservations
+from vrammon.policy.gpus import GpuState
+from vrammon.policy.records import Model, Reason, Waivers
+from vrammon.policy.state import State
 from vrammon.values.text import span_text
 
-
-class Hold(NamedTuple):
-    reason: str
-    setting: str | None = None  # what would change it
-    passing: bool = False  # it ends within moments, so it is not worth a line in the log
-
-
-class Waivers(NamedTuple):
-    busy: bool = False
-    min_idle: bool = False
-    contention: bool = False
-    doubling: bool = False
-
-
 UNDER_FLOOR = Waivers(contention=True, doubling=True)
-MAKING_ROOM = Waivers(min_idle=True, contention=True, doubling=True)
+ASKED_FOR = Waivers(min_idle=True, contention=True, doubling=True)
 EMERGENCY = Waivers(busy=True, min_idle=True, contention=True, doubling=True)
 
-
-class Case(NamedTuple):
-    resident: Resident
-    use: Use
-    waivers: Waivers
-    min_idle_s: float
-    watching: bool  # False for a command that looks once and leaves
-    now: float
+BUSY = Reason("busy", "thresholds.emergency", passing=True)
+CANNOT_SHOW_BUSY = Reason("its server cannot show whether it is busy", "servers[].interrupt")
+ENGINE_STARTING = Reason("vLLM is starting, and fails if memory is freed meanwhile", "thresholds.emergency", True)
+GPU_UNKNOWN = Reason("its GPU is not known", "servers[].gpus")
+FRUITLESS = Reason("the last two evictions freed nothing, so only further growth evicts again")
 
 
-def pinned(case: Case) -> Hold | None:
-    if case.use.rule.pinned:
-        return Hold("pinned", "models[].pinned")
-    return Hold("pinned by its server", "the server's own pin") if case.use.listed.pinned else None
+def pinned(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    if model.rule.pinned:
+        return Reason("pinned", "models[].pinned")
+    if state.pins and any(is_called(model, name) for name in state.pins):
+        return Reason("pinned by hand", "vrammon unpin")
+    return Reason("pinned by its server", "the server's own pin") if model.listed and model.listed.pinned else None
 
 
-def cannot_be_unloaded(case: Case) -> Hold | None:
-    return Hold(case.use.listed.obstacle) if case.use.listed.obstacle else None
+def may_be_pinned(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    cause = model.listed.aliases_unknown if model.listed and state.pin_patterns else None
+    return Reason(f"it may be pinned under another name, and those cannot be read: {cause}") if cause else None
 
 
-def could_not_be_restored(case: Case) -> Hold | None:
-    if case.resident.server.needs_restore and not case.watching:
-        return Hold("it does not come back by itself, and no daemon is running to restore it")
-    return None
+def cannot_be_unloaded(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    obstacle = (model.listed and model.listed.obstacle) or model.obstacle or model.traits.obstacle
+    return Reason(obstacle) if obstacle else None
 
 
-def still_loading(case: Case) -> Hold | None:
-    return Hold("still loading") if case.use.listed.loading else None
+def is_leaving(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    words = "it was asked to go when its request ends" if model.is_busy else "it was asked to go"
+    return Reason(words, passing=True) if model.life == "leaving" else None
 
 
-def busy(case: Case) -> Hold | None:
-    return Hold("busy", "thresholds.emergency") if case.use.listed.busy and not case.waivers.busy else None
-
-
-def may_be_busy(case: Case) -> Hold | None:
-    server = case.resident.server
-    if case.use.listed.busy is not None or case.waivers.busy or server.drains or server.asks_busy or server.interrupt:
+def left_alone(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    if model.left_alone is None or state.now >= model.left_alone[0]:
         return None
-    return CANNOT_SHOW_BUSY
+    return None if waivers.busy and model.left_alone[1].setting else model.left_alone[1]
 
 
-def left_alone(case: Case) -> Hold | None:
-    pause = case.use.pause
-    if pause is None or case.now >= pause.until or (case.waivers.busy and pause.for_being_busy):
+def may_be_busy(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    server, can_show = model.traits, model.listed is None or model.listed.busy is not None
+    is_safe = can_show or waivers.busy or server.drains or server.asks_busy or server.gated or server.interrupt
+    return None if is_safe else CANNOT_SHOW_BUSY
+
+
+def still_loading(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    return Reason("still loading", passing=True) if model.life == "loading" else None
+
+
+def busy(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    return BUSY if (model.is_busy or model.reservation) and not waivers.busy else None
+
+
+def beside_a_starting_engine(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    gpus = (
+        [gpu.id for gpu in state.gpus.values() if gpu.measure.limit == "host"]
+        if model.place.on_cpu
+        else model.place.gpus
+    )
+    return ENGINE_STARTING if not waivers.busy and reservations.engine_is_starting(state, gpus) else None
+
+
+def recently_used(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    min_idle_s = state.settings.eviction.min_idle_s
+    if waivers.min_idle or state.now - model.last_used >= min_idle_s:
         return None
-    return Hold(pause.reason, pause.setting)
+    return Reason(
+        f"{'used' if model.use_seen else 'first seen'} in the last {span_text(min_idle_s)}", "eviction.min_idle"
+    )
 
 
-def recently_used(case: Case) -> Hold | None:
-    if case.waivers.min_idle or not (case.use.known or case.watching):
+def keeps_coming_back(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    idle_s = max(state.settings.eviction.min_idle_s, 0.5) * 2**model.returns  # twice nothing would not break a loop
+    if waivers.doubling or not model.returns or state.now - model.last_used >= idle_s:
         return None
-    if case.now - case.use.last_used >= case.min_idle_s:
-        return None
-    seen = "used" if case.use.known else "first seen"
-    return Hold(f"{seen} in the last {span_text(case.min_idle_s)}", "eviction.min_idle")
+    return Reason(
+        f"it came back after an eviction, so it must now be idle for {span_text(idle_s)}", "eviction.min_idle"
+    )
 
 
-def keeps_coming_back(case: Case) -> Hold | None:
-    if case.waivers.doubling or not case.use.doublings:
-        return None
-    idle_s = max(case.min_idle_s, 0.5) * 2**case.use.doublings  # twice nothing would not break a loop
-    if case.now - case.use.last_used >= idle_s:
-        return None
-    return Hold(f"it came back after an eviction, so it must now be idle for {span_text(idle_s)}", "eviction.min_idle")
-
-
-CANNOT_SHOW_BUSY = Hold("its server cannot show whether it is busy", "servers[].interrupt")
-GPU_UNKNOWN = Hold("its GPU is not known", "servers[].gpus")
-RULES: tuple[Callable[[Case], Hold | None], ...] = (
+RULES: tuple[Callable[[State, Model, Waivers], Reason | None], ...] = (
     pinned,
+    may_be_pinned,
     cannot_be_unloaded,
-    could_not_be_restored,
-    still_loading,
-    busy,
+    is_leaving,
     may_be_busy,
     left_alone,
+    still_loading,
+    busy,
+    beside_a_starting_engine,
     recently_used,
     keeps_coming_back,
 )
 
 
-def why_it_stays(case: Case) -> Hold | None:
-    return next((hold for rule in RULES if (hold := rule(case))), None)
+def why_it_stays(state: State, model: Model, waivers: Waivers) -> Reason | None:
+    return next((reason for rule in RULES if (reason := rule(state, model, waivers))), None)
 
 
-def eviction_order(case: Case, gpu: str) -> tuple[int, float, int]:
-    """Rule 5: lowest priority, then longest idle, then largest."""
-    return case.use.rule.priority, case.use.last_used, -(case.resident.bytes_on(gpu) or 0)
+def eviction_order(model: Model, gpu: GpuState) -> tuple[int, float, int]:
+    """Lowest priority, then longest idle, then largest."""
+    return model.rule.priority, model.last_used, -(model.place.bytes_on(gpu.id) or 0)
 
 
-def why_it_is_on_no_gpu(resident: Resident, use: Use) -> Hold:
-    if use.listed.device == "elsewhere":
-        return Hold("it runs on an NPU or in the cloud")
-    if resident.on_cpu:
-        return Hold("it runs on the CPU, and no GPU is limited by host RAM")
-    if resident.gpus:
-        return Hold("its GPU is ignored", "gpus.ID.ignore")
-    return GPU_UNKNOWN
+def why_it_is_on_no_gpu(model: Model) -> Reason:
+    if model.listed and model.listed.device == "remote":
+        return Reason("its server is on another machine", "servers[].gpus")
+    if model.listed and model.listed.device == "elsewhere":
+        return Reason("it runs on an NPU or in the cloud")
+    if model.place.on_cpu:
+        return Reason("it runs on the CPU, and no GPU is limited by host RAM")
+    return Reason("its GPU is ignored", "gpus.ID.ignore") if model.place.gpus else GPU_UNKNOWN
+
+
+def is_called(model: Model, name: str) -> bool:
+    """By the user, who may also mean every model of its server."""
+    names = model.traits.name, model.name, *(model.listed.aliases if model.listed else ())
+    return name.lower() in map(str.lower, names)

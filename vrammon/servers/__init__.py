@@ -1,21 +1,18 @@
-"""One file for each inference server. They list and unload; they decide nothing."""
+"""One file for each inference server: its port, its processes, its abilities and which requests load. None decides.
 
-from collections.abc import Callable
+The settings read this table, so the files import nothing heavy until a server is contacted.
+"""
 
 from vrammon.servers.adapter import Adapter
 from vrammon.servers.comfyui import ComfyUi
 from vrammon.servers.command import CommandServer
 from vrammon.servers.lemonade import Lemonade
 from vrammon.servers.llamacpp import LlamaCpp
+from vrammon.servers.llamaswap import LlamaSwap
+from vrammon.servers.lmstudio import LmStudio
 from vrammon.servers.ollama import Ollama
 from vrammon.servers.vllm import Vllm
-from vrammon.settings.entries import ServerSettings
 
-ADAPTERS: dict[str, Callable[[ServerSettings], Adapter]] = {
-    "ollama": Ollama,
-    "llama.cpp": LlamaCpp,
-    "lemonade": Lemonade,
-    "vllm": Vllm,
-    "comfyui": ComfyUi,
-    "command": CommandServer,
+KINDS: dict[str, type[Adapter]] = {
+    adapter.kind: adapter for adapter in (Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi, LlamaSwap, LmStudio, CommandServer)
 }

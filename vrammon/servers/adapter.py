@@ -1,50 +1,86 @@
-"""The protocol behind which every server sits."""
+"""What every server's file declares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar, NamedTuple
 from urllib.parse import urlsplit
 
-from vrammon.settings.entries import ServerSettings
-from vrammon.values.models import Listed, Traits
+from msgspec import structs
+
+from vrammon.plumbing.errors import CallError
+from vrammon.values.models import Abilities, Listed, ServerSettings, Traits, Wanted
 
 
-class ServerError(Exception):
-    """The message is safe to show: it quotes no key and no reply."""
+class Program(NamedTuple):
+    """A process, for a server's file to recognise."""
+
+    name: str
+    argv: list[str]
+    folder: Callable[[], str]
+
+    @property
+    def script(self) -> list[str]:
+        return self.argv[1:3] if self.name.startswith("python") else []
+
+
+CHEAP = Wanted()
 
 
 class Adapter(ABC):
-    traits: Traits
+    """Every call raises CallError."""
+
+    kind: ClassVar[str]
+    port: ClassVar[int | None] = None
+    programs: ClassVar[tuple[str, ...]] = ()
+    abilities: ClassVar[Abilities] = Abilities()
+    hides_busy: ClassVar[bool] = False  # and it would cut a request
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.failed_loads: dict[str, str] = {}  # as of the last list: a mark of the try, by model
+        self.traits = Traits(
+            **structs.asdict(self.abilities),
+            name=settings.name,
+            kind=settings.kind,
+            address=self.address_of(settings),
+            url=settings.url or None,
+            gpus=settings.gpus,
+            port=urlsplit(settings.url).port,
+            unit=settings.unit,
+            interrupt=settings.interrupt,
+            gated=settings.gate is not None,
+        )
+
+    @classmethod
+    def address_of(cls, settings: ServerSettings) -> str:
+        return settings.url.replace("://localhost:", "://127.0.0.1:")
+
+    @classmethod
+    def runs_as(cls, program: Program) -> bool:
+        return program.name in cls.programs or program.argv[0].rpartition("/")[2] in cls.programs
 
     @abstractmethod
-    async def models(self) -> Sequence[Listed]:
+    async def models(self, wanted: Wanted = CHEAP) -> Sequence[Listed]:
         """What holds memory now. This must never load, wake or keep alive a model."""
 
     @abstractmethod
     async def unload(self, name: str) -> None:
         """Ask for this one model to go. The caller checks that it went."""
 
+    async def catalogue(self) -> list[str]:
+        """The names of all the models that it has, loaded or not."""
+        return [self.traits.name]
+
     async def is_busy(self, name: str) -> bool | None:
-        """Asked just before an unload, of a server with the trait `asks_busy`."""
+        """Asked just before an unload, of a server that `asks_busy`."""
         return None
 
     async def restore(self, name: str) -> None:
-        """Called for a server with the trait `needs_restore`."""
-        raise ServerError("it cannot be restored")
-
-    async def identify(self) -> None:  # noqa: B027
-        """Called when its processes could not be matched to its models, to learn more for the next list."""
+        """Called for a server that `needs_restore`."""
+        raise CallError("it cannot be restored")
 
     async def close(self) -> None:  # noqa: B027
         """Release connections."""
 
-
-def traits_of(settings: ServerSettings, **abilities: bool) -> Traits:
-    return Traits(
-        name=settings.name,
-        kind=settings.kind,
-        gpus=settings.gpus,
-        port=urlsplit(settings.url).port,
-        unit=settings.unit,
-        interrupt=settings.interrupt,
-        **abilities,
-    )
+    def succeed(self, earlier: "Adapter") -> None:  # noqa: B027
+        """Takes over what was learnt of the same server before its entry was edited."""

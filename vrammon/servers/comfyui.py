@@ -1,13 +1,18 @@
 """ComfyUI. It lists no models, so whatever it holds is one model, named after the server."""
 
-from msgspec import Struct
+from contextlib import suppress
 
-from vrammon.servers.http_adapter import Bytes, HttpAdapter
-from vrammon.settings.entries import ServerSettings
-from vrammon.values.models import Listed
+from msgspec import Raw, Struct, field
+
+from vrammon.plumbing.errors import CallError
+from vrammon.servers.adapter import Adapter, Program
+from vrammon.servers.calls import Call, Headers
+from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter
+from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 from vrammon.values.text import MIB
 
 LEFTOVER_BYTES = 128 * MIB  # PyTorch keeps a little after everything is freed
+OUT_OF_MEMORY = (b"ran out of memory", b"OutOfMemoryError")
 
 
 class Device(Struct):
@@ -27,24 +32,82 @@ class Prompt(Struct):
     exec_info: Queue
 
 
-class ComfyUi(HttpAdapter):
-    def __init__(self, settings: ServerSettings) -> None:
-        super().__init__(settings, drains=True)
-        self._jobs, self._queued, self._size = 0, 0, 0
+class JobStatus(Struct):
+    status_str: str = "success"
+    messages: Raw = field(default_factory=Raw)
 
-    async def listing(self) -> list[Listed]:
+
+class Job(Struct):
+    status: JobStatus | None = None
+
+    @property
+    def ran_out(self) -> bool:
+        failed = self.status and self.status.status_str == "error" and bytes(self.status.messages)
+        return any(sign in (failed or b"") for sign in OUT_OF_MEMORY)
+
+
+class Seen(Struct):
+    queued: int = 0
+    size: int = 0
+    last_job: str | None = None
+    jobs: int = 0  # that have ended well since it was last freed
+
+
+def _error(path: str, status: int, message: str) -> dict[str, object]:
+    return {"error": {"type": "server_error", "message": message, "details": "", "extra_info": {}}, "node_errors": {}}
+
+
+class ComfyUi(HttpAdapter):
+    kind, port = "comfyui", 8188
+    abilities = Abilities(one_model=True, drains=True, remembers_use=True, spills=True, queues_jobs=True)
+    loading_routes = r"POST (/api)?/prompt"
+    error_body = staticmethod(_error)
+
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(settings)
+        self._seen = Seen()
+
+    @classmethod
+    def runs_as(cls, program: Program) -> bool:
+        is_main = any(word.endswith("main.py") for word in program.script)
+        return is_main and "comfy" in " ".join([*program.argv[:3], program.folder()]).lower()
+
+    def succeed(self, earlier: Adapter) -> None:
+        if isinstance(earlier, ComfyUi):
+            self._seen = earlier._seen
+
+    async def listing(self, wanted: Wanted) -> list[Listed]:
         queued = (await self.get("/prompt", Prompt)).exec_info.queue_remaining
-        devices = (await self.get("/system_stats", Stats)).devices
-        size = sum(device.torch_vram_total for device in devices if device.type != "cpu")
-        # A job that came and went between two looks shows only as growth.
-        if queued < self._queued or (not queued and size > self._size):
-            self._jobs += 1
-        self._queued, self._size = queued, size
-        if size < LEFTOVER_BYTES and not queued:
-            self._jobs = 0
-            return []
-        return [Listed(self.traits.name, size=size or None, busy=queued > 0, loads=self._jobs)]
+        on_gpus = [each for each in (await self.get("/system_stats", Stats)).devices if each.type != "cpu"]
+        size, seen = sum(device.torch_vram_total for device in on_gpus), self._seen
+        job, ran_out = await self._last_job()
+        # Where the history cannot be read, a job that came and went between two looks shows only as growth.
+        ended = job != seen.last_job if job else queued < seen.queued or (not queued and size > seen.size)
+        emptied = not queued and size < LEFTOVER_BYTES <= seen.size
+        seen.jobs = 0 if emptied else seen.jobs + (ended and not ran_out and bool(job or size >= LEFTOVER_BYTES))
+        seen.queued, seen.size, seen.last_job = queued, size, job
+        self.failed_loads = {self.traits.name: job} if job and ran_out else {}
+        # On NVIDIA its default allocator keeps the weights out of PyTorch's figure.
+        shown = size if size >= LEFTOVER_BYTES else None
+        model = Listed(self.traits.name, shown, busy=queued > 0, loads=seen.jobs, doubtful=not (shown or queued))
+        return [model] if on_gpus else []
 
     async def unload(self, name: str) -> None:
         # unload_models alone moves the weights to host RAM, which is no gain on unified memory.
-        self.check("/free", await self.request("POST", "/free", {"unload_models": True, "free_memory": True}))
+        body = {"unload_models": True, "free_memory": True}
+        self.check("/free", await self.request("POST", "/free", body, UNLOAD_TIMEOUT_S))
+        self._seen.jobs = 0
+
+    def use_of(self, call: Call) -> Use | None:
+        return Use(self.traits.name) if "prompt" in call.fields else None
+
+    async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
+        on_cpu = all(device.type == "cpu" for device in (await self.get("/system_stats", Stats, headers)).devices)
+        return Load(self.traits.name, device="elsewhere" if on_cpu else "gpu")
+
+    async def _last_job(self) -> tuple[str | None, bool]:
+        """Its id, and whether it ran out of memory."""
+        with suppress(CallError):
+            for name, job in reversed((await self.get("/history?max_items=1", dict[str, Job])).items()):
+                return name, job.ran_out
+        return None, False

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from vrammon.servers.adapter import Adapter, ServerError
-from vrammon.values.models import Listed, Server, Traits
+from vrammon.plumbing.errors import CallError, CallTimeout
+from vrammon.servers.adapter import CHEAP, Adapter
+from vrammon.values.models import Listed, Server, ServerSettings, Wanted
 from vrammon.values.pci import pci_address
 
 T = TypeVar("T")
@@ -16,11 +17,17 @@ LIST_TIMEOUT_S, UNLOAD_TIMEOUT_S = 3.0, 60.0
 
 
 class Embedded(Adapter):
+    kind = "embedded"
+
     def __init__(self, server: Server) -> None:
-        self.traits = Traits(name=server.name, kind="embedded")
+        super().__init__(ServerSettings(kind=self.kind, name=server.name))
         self._server = server
 
-    async def models(self) -> list[Listed]:
+    @classmethod
+    def address_of(cls, settings: ServerSettings) -> str:
+        return f"embedded:{settings.name}"
+
+    async def models(self, wanted: Wanted = CHEAP) -> list[Listed]:
         return await _guarded(self._list, LIST_TIMEOUT_S)
 
     async def unload(self, name: str) -> None:
@@ -36,6 +43,6 @@ async def _guarded(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:
         async with asyncio.timeout(timeout_s):
             return await call()
     except TimeoutError:
-        raise ServerError(f"no answer in {timeout_s:g} s") from None
+        raise CallTimeout(f"no answer in {timeout_s:g} s") from None
     except Exception as error:
-        raise ServerError(f"it raised {error!r}") from error
+        raise CallError(f"it raised {error!r}") from error

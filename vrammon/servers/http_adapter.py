@@ -1,103 +1,129 @@
 """What the servers that speak HTTP have in common."""
 
-import asyncio
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 
-from vrammon.plumbing.http import Client, HttpError, Reply
-from vrammon.plumbing.threads import off_loop
-from vrammon.servers.adapter import Adapter, ServerError, traits_of
-from vrammon.settings.entries import ServerSettings
-from vrammon.values.models import Listed
+from vrammon.plumbing.errors import CallError
+from vrammon.servers.adapter import CHEAP, Adapter
+from vrammon.servers.calls import Call, Headers, openai_error
+from vrammon.values.models import Listed, Load, ServerSettings, Use, Wanted
+
+if TYPE_CHECKING:
+    from vrammon.plumbing.http import Reply
 
 T = TypeVar("T")
 
 TIMEOUT_S = 3.0
-MAX_KEY_BYTES = 8192
+UNLOAD_TIMEOUT_S = 10.0
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 
 
+class NeedsKey(CallError):
+    pass
+
+
 class HttpAdapter(Adapter):
-    def __init__(self, settings: ServerSettings, **abilities: bool) -> None:
-        self.traits = traits_of(settings, **abilities)
-        self._settings, self._client = settings, Client()
-        self._recognised = False
+    loading_routes: ClassVar[str]  # matches "METHOD /path" of whatever may load a model
+    private_routes: ClassVar[str] = "(?!)"  # matches the paths that a gate off loopback refuses
+    failed_load_signs: ClassVar[tuple[bytes, ...]] = ()  # in the body of a 5xx
+    port_setting: ClassVar[str] = "--port {port}"  # how it is told to listen elsewhere
+    error_body = staticmethod(openai_error)
+
+    def __init__(self, settings: ServerSettings) -> None:
+        from vrammon.plumbing.http import Client
+
+        super().__init__(settings)
+        self._client = Client()
+        self._recognised = self.is_remote = False
 
     @abstractmethod
-    async def listing(self) -> Sequence[Listed]: ...
+    async def listing(self, wanted: Wanted) -> Sequence[Listed]: ...
 
     async def recognise(self) -> None:
         """Raise if something else answers here. Asked at first, and again after any failure."""
 
-    async def models(self) -> Sequence[Listed]:
+    def use_of(self, call: Call) -> Use | None:
+        """What a call on one of the `loading_routes` would load, if anything."""
+        name = call.field("model", str) if call.method == "POST" else call.query.get("model")
+        return Use(name) if name else None
+
+    @abstractmethod
+    async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
+        """Asks harmlessly, with the client's own headers. None or an error: the server would refuse this client."""
+
+    async def models(self, wanted: Wanted = CHEAP) -> Sequence[Listed]:
+        from vrammon.plumbing.http import is_this_machine
+
         recognised, self._recognised = self._recognised, False
         if not recognised:
             await self.recognise()
-        models = await self.listing()
+            placed = self.settings.gpus or self.settings.unit
+            self.is_remote = not (placed or await is_this_machine(urlsplit(self.settings.url).hostname or ""))
+        models = await self.listing(wanted)
         self._recognised = True
-        return models
+        return [msgspec.structs.replace(model, device="remote") for model in models] if self.is_remote else models
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def request(self, method: str, path: str, body: object = None, timeout_s: float = TIMEOUT_S) -> Reply:
-        json = None if body is None else msgspec.json.encode(body)
-        headers = await self._authorization()
-        try:
-            return await self._client.request(method, self._settings.url + path, timeout_s, json=json, headers=headers)
-        except HttpError as error:
-            raise ServerError(str(error)) from None
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        timeout_s: float = TIMEOUT_S,
+        headers: Headers | None = None,
+        until: re.Pattern[bytes] | None = None,
+    ) -> "Reply":
+        """With a client's `headers`, vrammon's own key is left out."""
+        from vrammon.plumbing.http import bearer_key
 
-    async def get(self, path: str, shape: type[T]) -> T:
-        return self.decode(path, await self.request("GET", path), shape)
+        if headers is None and self.settings.api_key_file:
+            headers = await bearer_key(self.settings.api_key_file)
+        json = None if body is None else msgspec.json.encode(body)
+        url = self.settings.url + path
+        return await self._client.request(method, url, timeout_s, json=json, headers=headers, until=until)
+
+    async def get(self, path: str, shape: type[T], headers: Headers | None = None) -> T:
+        return self.decode(path, await self.request("GET", path, headers=headers), shape)
 
     async def get_if_there(self, path: str, shape: type[T]) -> T | None:
         reply = await self.request("GET", path)
         return None if reply.status in (404, 501) else self.decode(path, reply, shape)
 
-    def check(self, path: str, reply: Reply) -> None:
+    def check(self, path: str, reply: "Reply") -> None:
         if reply.status == 200:
             return
         answer = f"{path.partition('?')[0]} answered {reply.status}"
         if reply.status == 401:
-            raise ServerError(f"{answer}; put its API key in a file, and name that in api_key_file")
+            raise NeedsKey(f"{answer}; put its API key in a file, and name that in api_key_file")
         if 300 <= reply.status < 400:
-            raise ServerError(f"{answer}, a redirect, which is never followed; set url to where it leads")
-        raise ServerError(f"{answer}, so it may not be {self.traits.kind}" if reply.status == 404 else answer)
+            raise CallError(f"{answer}, a redirect, which is never followed; set url to where it leads")
+        raise CallError(f"{answer}, so it may not be {self.kind}" if reply.status == 404 else answer)
 
-    def decode(self, path: str, reply: Reply, shape: type[T]) -> T:
+    def decode(self, path: str, reply: "Reply", shape: type[T]) -> T:
         self.check(path, reply)
         try:
             return msgspec.json.decode(reply.body, type=shape)
         except (msgspec.DecodeError, ValueError, RecursionError):
-            raise ServerError(f"{path.partition('?')[0]} did not answer as {self.traits.kind} does") from None
-
-    async def _authorization(self) -> dict[str, str]:
-        path = self._settings.api_key_file
-        if path is None:
-            return {}
-        try:
-            key = await asyncio.wait_for(off_loop(_read_key)(path), TIMEOUT_S)
-        except OSError as error:
-            raise ServerError(f"api_key_file {path}: {error.strerror or 'reading it does not return'}") from None
-        if not re.fullmatch("[ -~]+", key):
-            raise ServerError(f"api_key_file {path} must hold the key alone, on one line")
-        return {"Authorization": f"Bearer {key}"}
-
-
-def _read_key(path: Path) -> str:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(MAX_KEY_BYTES).strip()
+            raise CallError(f"{path.partition('?')[0]} did not answer as {self.kind} does") from None
 
 
 def version_of(text: str) -> tuple[int, ...]:
     """Empty when it is not a release's number."""
     match = re.match(r"v?([0-9]{1,6})\.([0-9]{1,6})\.([0-9]{1,6})", text)
     return tuple(map(int, match.groups())) if match else ()
+
+
+def port_of(url: str) -> int | None:
+    try:
+        return urlsplit(url).port
+    except ValueError:
+        return None

@@ -1,17 +1,20 @@
 """Lemonade Server. It ignores its own pins on unload, and takes a request without a name as "unload everything"."""
 
 import time
-from typing import Literal
-from urllib.parse import urlsplit
+from typing import Annotated
+from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from vrammon.servers.adapter import ServerError
-from vrammon.servers.http_adapter import HttpAdapter, Name
-from vrammon.settings.entries import ServerSettings
-from vrammon.values.models import Listed
+from vrammon.plumbing.errors import CallError
+from vrammon.servers.calls import Call, Headers, ollama_error
+from vrammon.servers.http_adapter import HttpAdapter, Name, port_of
+from vrammon.servers.ollama import is_unload
+from vrammon.values.models import Abilities, Listed, Load, Placement, Use, Wanted
+from vrammon.values.text import GIB
 
-UNLOAD_TIMEOUT_S = 30.0
+UNLOAD_TIMEOUT_S = 30.0  # it answers when the model has gone
+OFF_THE_GPU = ("cloud", "flm", "ryzenai-llm")  # recipes
 
 
 class Entry(Struct):
@@ -32,20 +35,54 @@ class Health(Struct):
     all_models_loaded: list[Entry]
 
 
-class Lemonade(HttpAdapter):
-    def __init__(self, settings: ServerSettings) -> None:
-        super().__init__(settings, drains=True)
+class Offered(Struct):
+    id: Name
+    recipe: str = ""
+    size: Annotated[float, Meta(ge=0, le=1e6)] | None = None  # GB
 
-    async def listing(self) -> list[Listed]:
+
+class Catalogue(Struct):
+    data: list[Offered]
+
+
+class Lemonade(HttpAdapter):
+    kind, port, programs = "lemonade", 13305, ("lemond", "lemonade-server", "lemonade-router")
+    abilities = Abilities(drains=True, hides_loading=True, remembers_use=True)
+    loading_routes = (
+        r"POST /(api/)?v[01]/(load|chat/completions|completions|responses|messages|embeddings|rerank(ing)?|classify"
+        r"|jobs|(audio|images|3d)/.+)|POST /api/(chat|generate|embed|embeddings)"
+    )
+    failed_load_signs = (b"model_load_error",)
+    error_body = staticmethod(ollama_error)
+
+    async def listing(self, wanted: Wanted) -> list[Listed]:
         entries = (await self.get("/api/v1/health", Health)).all_models_loaded
         return [_listed(entry) for entry in entries if entry.loaded and entry.status != "unloaded"]
 
     async def unload(self, name: str) -> None:
         if not name.strip():
-            raise ServerError("a blank name would unload every model")
+            raise CallError("a blank name would unload every model")
         reply = await self.request("POST", "/api/v1/unload", {"model_name": name}, UNLOAD_TIMEOUT_S)
         if b"not loaded" not in reply.body:
             self.check("/api/v1/unload", reply)
+
+    async def catalogue(self) -> list[str]:
+        return [model.id for model in (await self.get("/api/v1/models", Catalogue)).data]
+
+    def use_of(self, call: Call) -> Use | None:
+        is_load = call.path.endswith("/load")  # only this route reloads a model for another context
+        name, context = call.field("model_name" if is_load else "model", str), call.field("ctx_size", int)
+        if not name or is_unload(call):
+            return None
+        return Use(name.removesuffix(":latest"), f"ctx_size={context}" if is_load and context else None)
+
+    async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
+        catalogue = await self.get("/api/v1/models?show_all=true", Catalogue, headers)
+        model = next((each for each in catalogue.data if each.id == use.model), None)
+        model = model or await self.get(f"/api/v1/models/{quote(use.model, safe='')}", Offered, headers)  # an alias
+        # It sizes the context from what is free, so the weights are all that it needs.
+        estimate = int(model.size * GIB) if model.size else None
+        return Load(model.id, estimate, use.options or "", "elsewhere" if model.recipe in OFF_THE_GPU else "gpu")
 
 
 def _listed(entry: Entry) -> Listed:
@@ -59,21 +96,12 @@ def _listed(entry: Entry) -> Listed:
         activity=entry.last_use,
         pinned=entry.pinned,
         pid=entry.pid or None,
-        port=_port(entry.backend_url),
+        port=port_of(entry.backend_url),
         device=_device(entry),
-        loading=entry.status == "loading",
-        loads=int(entry.status != "loading"),
     )
 
 
-def _device(entry: Entry) -> Literal["gpu", "cpu", "elsewhere"]:
+def _device(entry: Entry) -> Placement:
     if entry.recipe == "cloud":
         return "elsewhere"
     return "gpu" if "gpu" in entry.device.split("|") else "cpu" if entry.device == "cpu" else "elsewhere"
-
-
-def _port(url: str) -> int | None:
-    try:
-        return urlsplit(url).port
-    except ValueError:
-        return None

@@ -1,23 +1,30 @@
 """vLLM, through its sleep mode. It never wakes by itself, and requests wait while it sleeps."""
 
 import re
+from contextlib import suppress
 
 from msgspec import Struct
 
-from vrammon.servers.adapter import ServerError
+from vrammon.plumbing.errors import CallError, CallTimeout
+from vrammon.servers.adapter import Program
+from vrammon.servers.calls import Call, Headers
 from vrammon.servers.http_adapter import HttpAdapter, Name, version_of
-from vrammon.settings.entries import ServerSettings
-from vrammon.values.models import Listed
+from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 
 FIRST_SAFE_VERSION = (0, 17, 0)  # before it, a request during sleep crashes the engine
 SLEEP_TIMEOUT_S = 60.0
 SERIES = re.compile(
-    rb"^vllm:(num_requests_(?:running|waiting)|(?:prompt_tokens|generation_tokens|request_success)_total)"
-    rb"(?:\{.*\})? ([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e[+-]?[0-9]{1,2})?)\b",
+    rb"^vllm:(num_requests_(?:running|waiting)|(?:prompt_tokens|generation_tokens|request_success)_total"
+    rb"|engine_sleep_state)(\{.*\})? ([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e[+-]?[0-9]{1,2})?)\b",
     re.MULTILINE,
 )
 NO_SLEEP_MODE = "it has no sleep mode; start it with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode"
 UNSAFE_VERSION = "sleep crashes vLLM before 0.17.0, and this version is older or unknown"
+PAUSED = "it has been paused, and waking it from a sleep would end that pause"
+DEVELOPMENT = (
+    r"sleep|wake_up|is_sleeping|collective_rpc|server_info|reset_\w+|release_kv_cache_memory"
+    r"|pause|resume|is_paused|abort_requests|get_world_size|\w*weight\w*"
+)
 
 
 class Version(Struct):
@@ -37,38 +44,89 @@ class Sleeping(Struct):
 
 
 class Vllm(HttpAdapter):
+    kind, port, programs = "vllm", 8000, ("vllm",)
+    abilities = Abilities(one_model=True, drains=True, needs_restore=True, remembers_use=True)
+    # Whatever reaches the engine would wait for ever while it sleeps.
+    loading_routes = (
+        rf"POST /wake_up|GET /v1/realtime"
+        rf"|POST (?!.*/({DEVELOPMENT}|(de)?tokenize|(de)?render|count_tokens|cancel|ping|\w+_profile)$).*"
+    )
+    private_routes = rf".*/({DEVELOPMENT})[/\s]*"
+
     def __init__(self, settings: ServerSettings) -> None:
-        super().__init__(settings, drains=True, needs_restore=True)
+        super().__init__(settings)
         self._names: list[str] = []
-        self._safe = False
+        self._safe = self._asked_for_sleep_mode = False
+        self._has_sleep_mode: bool | None = None
+
+    @classmethod
+    def runs_as(cls, program: Program) -> bool:
+        is_script = any(re.search(r"(^|/)vllm($|\.entrypoints)", word) for word in program.script)
+        return super().runs_as(program) or program.name.startswith("VLLM::") or is_script
 
     async def recognise(self) -> None:
         self._safe = version_of((await self.get("/version", Version)).version) >= FIRST_SAFE_VERSION
         self._names = [entry.id for entry in (await self.get("/v1/models", Models)).data] or [self.traits.name]
+        self._asked_for_sleep_mode = False
 
-    async def listing(self) -> list[Listed]:
+    async def listing(self, wanted: Wanted) -> list[Listed]:
         sleeping = await self.get_if_there("/is_sleeping", Sleeping)
-        if sleeping and sleeping.is_sleeping:
-            return []
         metrics = await self.request("GET", "/metrics")
         series = SERIES.findall(metrics.body) if metrics.status == 200 else []
-        requests = [float(value) for name, value in series if name.startswith(b"num_")]
-        counters = [float(value) for name, value in series if name.endswith(b"_total")]
+        requests = [float(value) for name, _, value in series if name.startswith(b"num_")]
+        if sleeping and sleeping.is_sleeping and _has_let_go(series):
+            return []
+        if sleeping and not self._asked_for_sleep_mode:
+            await self._ask_for_sleep_mode()
+        obstacles = (
+            (UNSAFE_VERSION, not self._safe),
+            (NO_SLEEP_MODE, not sleeping or self._has_sleep_mode is False),
+            (PAUSED, sleeping and sleeping.is_sleeping),
+        )
         model = Listed(
             self._names[0],
             aliases=tuple(self._names[1:]),
             busy=any(requests) if requests else None,
-            activity=sum(counters),
-            obstacle=UNSAFE_VERSION if not self._safe else None if sleeping else NO_SLEEP_MODE,
+            activity=sum(float(value) for name, _, value in series if name.endswith(b"_total")),
+            obstacle=next((obstacle for obstacle, applies in obstacles if applies), None),
+            if_nothing_is_freed=None if self._has_sleep_mode else NO_SLEEP_MODE,
         )
         return [model]
 
     async def unload(self, name: str) -> None:
-        await self.recognise()
-        if not self._safe:
-            raise ServerError(UNSAFE_VERSION)
+        if version_of((await self.get("/version", Version)).version) < FIRST_SAFE_VERSION:
+            raise CallError(UNSAFE_VERSION)
         # A JSON body is ignored, and the default mode aborts requests. Level 2 would lose the weights.
         self.check("/sleep", await self.request("POST", "/sleep?level=1&mode=wait", None, SLEEP_TIMEOUT_S))
 
     async def restore(self, name: str) -> None:
         self.check("/wake_up", await self.request("POST", "/wake_up", None, SLEEP_TIMEOUT_S))
+
+    async def catalogue(self) -> list[str]:
+        return [model.id for model in (await self.get("/v1/models", Models)).data]
+
+    def use_of(self, call: Call) -> Use | None:
+        return super().use_of(call) or Use("")
+
+    async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
+        names = [entry.id for entry in (await self.get("/v1/models", Models, headers)).data]
+        if use.model and use.model not in names:  # /tokenize checks the name as inference does, without the engine
+            reply = await self.request("POST", "/tokenize", {"model": use.model, "prompt": ""}, headers=headers)
+            if reply.status == 404 and b"does not exist" in reply.body:
+                return None
+        return Load(names[0] if names else self.traits.name)
+
+    async def _ask_for_sleep_mode(self) -> None:
+        """Without the flag it answers /sleep all the same, frees nothing, and hangs its requests."""
+        with suppress(CallTimeout):  # its first answer describes the whole machine, and is slow
+            reply = await self.request("GET", "/server_info?config_format=json")
+            flag = re.search(rb"enable_sleep_mode\W+(true|false)", reply.body, re.IGNORECASE)
+            self._has_sleep_mode, self._asked_for_sleep_mode = flag and flag[1].lower() == b"true", True
+
+
+def _has_let_go(series: list[tuple[bytes, bytes, bytes]]) -> bool:
+    """`is_sleeping` is also true while it drains or is paused."""
+    states = [(labels, float(value)) for name, labels, value in series if name == b"engine_sleep_state"]
+    if states:
+        return any(value for labels, value in states if b'"awake"' not in labels)
+    return not any(float(value) for name, _, value in series if name == b"num_requests_running")

@@ -13,16 +13,19 @@ import msgspec
 
 from vrammon.control import messages
 from vrammon.control.messages import Ask, Done, Reply
-from vrammon.monitor.engine import Engine
-from vrammon.monitor.rooms import command_of
-from vrammon.plumbing.log import Trouble, log
+from vrammon.machine.identity import parent_of
+from vrammon.monitor.watcher import THIS_MACHINE, command_of
+from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
-from vrammon.values.reports import Status
+from vrammon.service.face import Service
+from vrammon.settings import places
+from vrammon.values.launches import Answer
+from vrammon.values.wishes import Amend, Glance
 
 MAX_CONNECTIONS = 128
 PATIENCE_S = 5.0
 RETRY_S = 5.0
-FRESH_STATUS_S = 0.5
+OVERVIEW_EVENTS, OVERVIEW_POINTS = 50, 120
 
 
 class AlreadyRunning(Exception):
@@ -30,23 +33,23 @@ class AlreadyRunning(Exception):
 
 
 class ControlSocket:
-    def __init__(self, path: Path, engine: Engine, status: Callable[[], Status]) -> None:
-        self._path, self._engine, self._status = path, engine, status
+    def __init__(self, path: Path, service: Service) -> None:
+        self._path, self._service = path, service
         self._held, self._tasks = ExitStack(), Tasks()
         self._socket: socket.socket | None = None
         self._server: asyncio.Server | None = None
         self._connections = 0
-        self._trouble = Trouble("cannot open the control socket; trying again", "the control socket is open")
+        self._fault = Fault("cannot open the control socket; trying again", "the control socket is open")
 
     def claim(self) -> None:
         """Before anything else starts: two daemons would each evict for the same shortage."""
         try:
             self._socket = self._bind()
-            self._trouble.report(None)
+            self._fault.report(None)
         except BlockingIOError:
             raise AlreadyRunning(f"another vrammon is already running on {self._path}") from None
         except OSError as error:
-            self._trouble.report(f"{self._path}: {error.strerror or error}")
+            self._fault.report(f"{self._path}: {error.strerror or error}")
 
     def serve(self) -> None:
         self._tasks.start(self._serve())
@@ -114,8 +117,9 @@ class ControlSocket:
         except (ValueError, msgspec.DecodeError, RecursionError):
             send(messages.Refused("the request is too large, or from another version of vrammon; restart the daemon"))
             return
-        send(messages.Greeting(self._engine.files.root))
-        if ask.root != self._engine.files.root:
+        root, config = self._service.watcher.reader.files.root, places.config_file(self._service.config)
+        send(messages.Greeting(root, os.path.abspath(config) if config else None))
+        if ask.root != root:
             return
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         answering = self._tasks.start(self._answer(ask, struct.unpack("3i", credentials)[0], send))
@@ -126,19 +130,38 @@ class ControlSocket:
         hanging_up.cancel()
 
     async def _answer(self, ask: Ask, pid: int, send: Callable[[Reply], None]) -> None:
-        engine = self._engine
+        service, watcher, caller = self._service, self._service.watcher, command_of(pid)
+        store = watcher.store
         match ask:
             case messages.AskStatus():
-                await engine.observer.refresh(scan_patience_s=FRESH_STATUS_S)
-                send(Done(status=self._status(), hidden_processes=engine.observer.holders.denied))
+                await watcher.ask(Glance())
+                send(
+                    Done(
+                        status=service.status(), hidden_processes=watcher.scans.last.denied if watcher.scans.last else 0
+                    )
+                )
+            case messages.AskOverview():
+                receipts, events = (tuple(each[-OVERVIEW_EVENTS:]) for each in (store.receipts, store.other_events))
+                send(
+                    Done(
+                        status=service.status(),
+                        receipts=receipts,
+                        events=events,
+                        trends=service.trend.ages(OVERVIEW_POINTS),
+                    )
+                )
             case messages.AskHistory():
-                send(Done(receipts=tuple(engine.store.receipts)))
-            case messages.AskRoom(request=request):
-                answer = await engine.rooms.grant(request, lambda text: send(messages.Progress(text)), command_of(pid))
-                send(Done(answer=answer))
-            case messages.EngineStarted():
-                engine.planner.promises.engine_started(command_of(pid))
-                send(Done())
+                send(Done(receipts=tuple(store.receipts), events=tuple(store.other_events)))
+            case messages.AskRoom(request=wish) | messages.AskRemoval(removal=wish):
+                send(Done(answer=await watcher.ask(wish, lambda text: send(messages.Progress(text)), caller)))
+            case messages.GiveOrder(order=Amend(child=child) as order) if child:
+                own_child = command_of(child.pid) if parent_of(THIS_MACHINE, child.pid) == pid else None
+                send(Done(answer=await watcher.order(msgspec.structs.replace(order, child=own_child), caller)))
+            case messages.GiveOrder(order=order):
+                send(Done(answer=await watcher.order(order, caller)))
+            case messages.AskReload():
+                refusal = await asyncio.shield(service.reload())
+                send(Done(answer=Answer(refusal=(refusal,) if refusal else ()), status=service.status()))
 
 
 async def _hang_up(reader: asyncio.StreamReader) -> None:

@@ -2,42 +2,64 @@
 
 import asyncio
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AsyncExitStack
-from typing import Self
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 from msgspec import structs
 
 from vrammon.machine.files import Files
-from vrammon.monitor.engine import Engine
+from vrammon.monitor.watcher import Watcher
 from vrammon.plumbing.log import log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.plumbing.threads import off_loop
 from vrammon.service import systemd
 from vrammon.service.control_socket import ControlSocket
 from vrammon.service.routes import Routes
+from vrammon.service.trend import Trend
 from vrammon.settings import ConfigError, Settings, places
+from vrammon.settings.document import MAX_BYTES
 from vrammon.values.reports import Status
 from vrammon.values.version import VERSION
 
+if TYPE_CHECKING:
+    from vrammon.gate.gates import Gates
+
+WATCH_CONFIG_S = 1.0
+
 
 class Daemon:
-    def __init__(self, files: Files, settings: Settings, *, simulated: bool = False) -> None:
-        self._first_settings, self._simulated = settings, simulated
-        self.engine = Engine(files, settings, places.daemon_state(settings))
-        self.listener = Routes(self.engine, self.status).listener
-        self._control = ControlSocket(places.daemon_socket(settings), self.engine, self.status)
-        self._parts = AsyncExitStack()
+    def __init__(
+        self,
+        files: Files,
+        settings: Settings,
+        load: Callable[[], Settings],
+        config: str | None = None,
+        *,
+        simulated: bool = False,
+    ) -> None:
+        self._first_settings, self._load, self.config, self._simulated = settings, load, config, simulated
+        self.watcher = Watcher(files, settings, places.daemon_state(settings))
+        self.trend = Trend(self.watcher)
+        self.caption: str | None = None  # for the page, in the demo
+        self.listener = Routes(self).listener
+        self._control = ControlSocket(places.daemon_socket(settings), self)
+        self._gates: Gates | None = None
+        self._parts, self._reloading = AsyncExitStack(), asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         self._control.claim()
         async with AsyncExitStack() as parts:
             parts.callback(self._control.release)  # its lock is the last thing to go
-            await parts.enter_async_context(self.engine)
-            parts.push_async_callback(self._control.stop_serving)
+            await parts.enter_async_context(self.watcher)
             parts.push_async_callback(self.listener.move_to, None)
+            parts.push_async_callback(self._close_gates)
+            parts.push_async_callback(self._control.stop_serving)
             self._control.serve()
+            await self._open_gates()
             await self.listener.move_to(self._first_settings.listen)
             self._parts = parts.pop_all()
         return self
@@ -46,62 +68,109 @@ class Daemon:
         await self._parts.aclose()
 
     def status(self) -> Status:
-        return structs.replace(self.engine.status(), simulated=self._simulated)
+        return structs.replace(self.watcher.status(), simulated=self._simulated)
 
-    async def reload(self, load: Callable[[], Settings]) -> None:
-        try:
-            settings = await off_loop(load)()
-        except ConfigError as error:
-            self.engine.reload_ok = False
-            log.error("reload refused; the old settings stay", cause=str(error))
-            return
-        first = self._first_settings
-        if (settings.state_dir, settings.control_socket) != (first.state_dir, first.control_socket):
-            log.warning("state_dir and control_socket change only at a restart")
-        await self.engine.reconfigure(settings)
-        await self.listener.move_to(settings.listen)
-        self.engine.reload_ok = True
-        log.info("reloaded")
+    async def reload(self) -> str | None:
+        """Returns why it was refused."""
+        async with self._reloading:
+            try:
+                settings = await off_loop(self._load)()
+            except ConfigError as error:
+                self.watcher.reload_ok = False
+                log.error("reload refused; the old settings stay", cause=str(error))
+                return str(error)
+            first = self._first_settings
+            if (settings.state_dir, settings.control_socket) != (first.state_dir, first.control_socket):
+                log.warning("state_dir and control_socket change only at a restart")
+            self.watcher.configure(settings)
+            await self._open_gates()
+            await self.listener.move_to(settings.listen)
+            self.watcher.reload_ok = True
+            log.info("reloaded")
+            return None
+
+    async def _open_gates(self) -> None:
+        if self._gates is None and any(server.gate for server in self.watcher.settings.servers):
+            from vrammon.gate.gates import Gates
+
+            self._gates = Gates(self.watcher, places.daemon_state(self._first_settings))
+        if self._gates:
+            await self._gates.configure()
+
+    async def _close_gates(self) -> None:
+        if self._gates:
+            await self._gates.stop()
 
 
-async def serve(files: Files, settings: Settings, load: Callable[[], Settings]) -> None:
-    """Run until SIGTERM or SIGINT."""
-    loop, signals, tasks = asyncio.get_running_loop(), asyncio.Queue[int](), Tasks()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        loop.add_signal_handler(number, signals.put_nowait, number)
+async def serve(
+    files: Files, settings: Settings, load: Callable[[], Settings], config: str | None, *, watch_config: bool
+) -> None:
+    """Run until SIGTERM or SIGINT. Reloads that are asked for while one runs become one."""
+    loop, tasks, stop, reload = asyncio.get_running_loop(), Tasks(), asyncio.Event(), asyncio.Event()
+    for number, wish in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reload)):
+        loop.add_signal_handler(number, wish.set)
     log.info("starting", version=VERSION, dry_run=settings.eviction.dry_run)
-    async with Daemon(files, settings) as daemon:
-        daemon.engine.after_sample = tell = _status_teller(daemon.engine)
-        systemd.notify("READY=1")
-        tell()
-        if period_s := systemd.watchdog_period_s():
-            tasks.start(_feed_watchdog(daemon.engine, period_s))
-        while await signals.get() == signal.SIGHUP:
-            systemd.notify("RELOADING=1")
-            await daemon.reload(load)
+    if watch_config:
+        tasks.start(_watch_config(config, reload))
+    try:
+        async with Daemon(files, settings, load, config) as daemon:
             systemd.notify("READY=1")
-        systemd.notify("STOPPING=1")
+            _keep_systemd_told(daemon.watcher)
+            tasks.start(_keep_reloading(daemon, reload))
+            await stop.wait()
+            systemd.notify("STOPPING=1")
+            await tasks.stop()
+    finally:
         await tasks.stop()
+        # Closing the loop restores the defaults, by which a late signal would kill the process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP})
+        loop.remove_signal_handler(signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     log.info("stopped")
 
 
-def _status_teller(engine: Engine) -> Callable[[], None]:
-    told: list[str] | None = None
+async def _keep_reloading(daemon: Daemon, wanted: asyncio.Event) -> None:
+    while await wanted.wait():
+        wanted.clear()
+        systemd.notify("RELOADING=1")
+        try:
+            await daemon.reload()
+        except Exception as error:  # no file may end the daemon, or its reloads
+            daemon.watcher.reload_ok = False
+            log.error("internal error in a reload", exc_info=error)
+        systemd.notify("READY=1")
+
+
+async def _watch_config(given: str | None, changed: asyncio.Event) -> None:
+    """By its content: Kubernetes swaps a link to a folder, and an editor may replace the file."""
+
+    def content() -> bytes | None:
+        with suppress(OSError), Path(places.config_file(given) or "").open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+        return None
+
+    loaded = seen = await off_loop(content)()
+    while True:
+        await asyncio.sleep(WATCH_CONFIG_S)
+        before, seen = seen, await off_loop(content)()
+        if seen == before != loaded and seen is not None:  # twice the same, so it is not half written
+            loaded = seen
+            changed.set()
+
+
+def _keep_systemd_told(watcher: Watcher) -> None:
+    """Only a loop that completes its rounds feeds the watchdog."""
+    told_levels, fed_at, period_s = None, float("-inf"), systemd.watchdog_period_s()
 
     def tell() -> None:
-        nonlocal told
-        levels: list[str] = [watch.level for watch in engine.planner.watches.values()]
-        if levels != told:
-            told = levels
+        nonlocal told_levels, fed_at
+        if (levels := watcher.measured.levels) != told_levels:
+            told_levels = levels
             counts = ", ".join(f"{count} {level}" for level, count in Counter(levels).items())
             systemd.notify(f"STATUS=Watching GPUs: {counts}" if levels else "STATUS=No GPU found")
+        if period_s and time.monotonic() - fed_at >= 0.9 * period_s:
+            fed_at = time.monotonic()
+            systemd.notify("WATCHDOG=1")
 
-    return tell
-
-
-async def _feed_watchdog(engine: Engine, period_s: float) -> None:
-    """Only a loop that completes samples feeds it."""
-    while True:
-        await engine.observer.sample()
-        systemd.notify("WATCHDOG=1")
-        await asyncio.sleep(period_s)
+    watcher.sleep_no_longer_than(period_s or float("inf"))
+    watcher.duties.append(tell)

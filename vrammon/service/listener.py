@@ -1,18 +1,16 @@
-"""The TCP port: it is bound as soon as it is free, and no client can hog it."""
+"""The port of the metrics and the page, which no client can hog."""
 
 import asyncio
 import logging
-import os
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from ipaddress import ip_address
 from typing import Any
 
 from aiohttp import web
 
-from vrammon.plumbing.log import Trouble, log
+from vrammon.plumbing.log import Fault, log
+from vrammon.plumbing.ports import Port
+from vrammon.values.addresses import Address
 
-RETRY_S = 2.0
 MAX_CONNECTIONS = 64  # one more pushes out the one that has been quiet for longest
 FIRST_REQUEST_S, NEXT_REQUEST_S = 10.0, 75.0
 MAX_LINE_BYTES, MAX_HEADERS = 8190, 64
@@ -70,46 +68,18 @@ class _BoundedServer(web.Server):
 class Listener:
     def __init__(self, handler: Handler) -> None:
         self._http = _BoundedServer(handler)
-        self._address: tuple[str, int] | None = None
-        self._server: asyncio.Server | None = None
-        self._retrying: asyncio.Task[None] | None = None
-        self._trouble = Trouble("cannot listen; still watching, and trying again", "the port is free now")
-        self.url: str | None = None
-        self.on_loopback = False
+        self._address: Address | None = None
+        fault = Fault("cannot listen; still watching, and trying again", "the port is free now")
+        self.port = Port(self._http, fault, self._announce)
 
-    async def move_to(self, address: tuple[str, int] | None) -> None:
-        if address == self._address:
-            return
-        if self._retrying:
-            self._retrying.cancel()
-        if self._server:
-            self._server.close()
+    async def move_to(self, address: Address | None) -> None:
+        if address != self._address:
+            self._address = address
+            self.port.close()
             self._http.drop_all()
-        self._address, self._server, self._retrying, self.url = address, None, None, None
-        if address and not await self._bind(*address):
-            self._retrying = asyncio.create_task(self._retry(*address))
+            if address:
+                await self.port.open(address)
 
-    async def _retry(self, host: str, port: int) -> None:
-        while not await self._bind(host, port):
-            await asyncio.sleep(RETRY_S)
-
-    async def _bind(self, host: str, port: int) -> bool:
-        try:
-            self._server = await asyncio.get_running_loop().create_server(self._http, host, port)
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-            self._trouble.report(f"{host}:{port}: {cause}")
-            return False
-        self._trouble.report(None)
-        bound = [socket.getsockname()[:2] for socket in self._server.sockets]
-        self.on_loopback = all(is_loopback(address) for address, _ in bound)
-        host, port = bound[0]
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info("listening", page=f"{self.url}/", metrics=f"{self.url}/metrics")
-        return True
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host.lower().rstrip(".") == "localhost"
+    def _announce(self) -> None:
+        if url := self.port.url:
+            log.info("listening", page=f"{url}/", metrics=f"{url}/metrics")

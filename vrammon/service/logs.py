@@ -1,15 +1,17 @@
 """The daemon's log on stderr. A reader that stops reading costs lines, and never stalls the loop."""
 
-import json
 import logging
 import os
 import select
 import threading
 from contextlib import suppress
-from datetime import UTC, datetime
 from queue import Full, Queue
 
-from vrammon.plumbing.log import LOGGER
+from structlog import processors
+from structlog.stdlib import ProcessorFormatter
+from structlog.typing import EventDict
+
+from vrammon.plumbing.log import LOGGER, log
 
 STDERR = 2
 MAX_WAITING_LINES = 1000
@@ -20,13 +22,13 @@ class Stderr(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._lines: Queue[bytes | None] = Queue(MAX_WAITING_LINES)
-        self._dropped, self._on_terminal = 0, os.isatty(STDERR)
+        self._dropped = 0
         self._writer = threading.Thread(target=self._write, name="vrammon-log", daemon=True)
         self._writer.start()
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._lines.put_nowait(self._render(record))
+            self._lines.put_nowait(f"{self.format(record)}\n".encode(errors="backslashreplace"))
         except Full:
             self._dropped += 1
 
@@ -36,17 +38,6 @@ class Stderr(logging.Handler):
         self._writer.join(FLUSH_S)
         super().close()
 
-    def _render(self, record: logging.LogRecord) -> bytes:
-        time, level = datetime.fromtimestamp(record.created, UTC), record.levelname.lower()
-        if self._on_terminal:
-            return f"{time.astimezone():%H:%M:%S} {level:<7} {self.format(record)}\n".encode(errors="backslashreplace")
-        entry = getattr(record, "entry", {"event": record.getMessage()})
-        if record.exc_info:
-            entry = entry | {"exception": logging.Formatter().formatException(record.exc_info)}
-        # A GPU's `level` is a field of many lines, so the line's own is `severity`.
-        line = {"time": time.isoformat(timespec="milliseconds"), "severity": level, "event": entry["event"], **entry}
-        return json.dumps(line, default=str).encode() + b"\n"
-
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
             with suppress(OSError):
@@ -55,12 +46,31 @@ class Stderr(logging.Handler):
                     line = line[os.write(STDERR, line) :]
             if self._dropped and self._lines.empty():
                 dropped, self._dropped = self._dropped, 0
-                entry = {"event": "log lines were dropped while stderr was blocked", "lines": dropped}
-                LOGGER.warning("%s lines=%d", entry["event"], dropped, extra={"entry": entry})
+                log.warning("log lines were dropped while stderr was blocked", lines=dropped)
+
+
+def _with_fields(_logger: object, severity: str, entry: EventDict) -> EventDict:
+    # A GPU's `level` is a field of many lines, so the line's own is `severity`.
+    return {"time": entry["time"], "severity": severity, **entry, **getattr(entry["_record"], "entry", {})}
+
+
+def _formatter() -> logging.Formatter:
+    if os.isatty(STDERR):
+        return ProcessorFormatter(
+            lambda _logger, severity, entry: f"{severity:<7} {entry['event']}",
+            fmt="%(asctime)s %(message)s",
+            datefmt="%H:%M:%S",
+            keep_exc_info=True,
+        )
+    steps = processors.TimeStamper("iso", key="time"), _with_fields, processors.format_exc_info
+    return ProcessorFormatter(
+        processors=[*steps, ProcessorFormatter.remove_processors_meta, processors.JSONRenderer(default=str)]
+    )
 
 
 def log_to_stderr() -> Stderr:
     handler = Stderr()
+    handler.setFormatter(_formatter())
     logging.getLogger().addHandler(handler)
     logging.captureWarnings(True)
     LOGGER.setLevel(logging.INFO)

@@ -8,11 +8,11 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
-from vrammon.machine.nvidia import uptime
-from vrammon.monitor.collector import VrammonCollector
-from vrammon.monitor.engine import Engine
-from vrammon.service.listener import Listener, is_loopback
-from vrammon.values.reports import Status
+from vrammon.metrics.exposition import exposition
+from vrammon.metrics.series import points
+from vrammon.service.face import Service
+from vrammon.service.listener import Listener
+from vrammon.values.addresses import is_loopback
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -26,7 +26,7 @@ PAGE_FILES = {
     "/page/style.css": ("style.css", "text/css"),
     **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "chart", "dom")},
 }
-RECEIPTS_ON_PAGE = 50
+EVENTS_ON_PAGE = 100  # receipts, and as many others
 
 Route = Callable[[], web.Response]
 
@@ -46,19 +46,20 @@ def _page_file(name: str, content_type: str) -> Route:
 
 
 class Routes:
-    def __init__(self, engine: Engine, status: Callable[[], Status]) -> None:
-        self._engine, self._status = engine, status
+    def __init__(self, service: Service) -> None:
+        self._service, watcher = service, service.watcher
         self.listener = Listener(self._handle)
         registry = CollectorRegistry()
-        registry.register(VrammonCollector(engine.figures))
         ProcessCollector(registry=registry)
         self._always: dict[str, Route] = {
-            "/metrics": lambda: _reply(generate_latest(registry), METRICS_TYPE),
-            "/healthz": lambda: _reply("stalled\n", status=503) if engine.observer.is_stalled else _reply("ok\n"),
+            "/metrics": lambda: _reply(
+                exposition(points(watcher, watcher.status())) + generate_latest(registry), METRICS_TYPE
+            ),
+            "/healthz": lambda: _reply("stalled\n", status=503) if watcher.is_stalled else _reply("ok\n"),
         }
         self._details: dict[str, Route] = {
-            "/api/v1/status": lambda: _json(status()),
-            "/api/v1/history": lambda: _json({"receipts": list(engine.store.receipts)}),
+            "/api/v1/status": lambda: _json(service.status()),
+            "/api/v1/history": lambda: _json({"receipts": watcher.store.receipts}),
             "/page/data.json": self._page_data,
             **{path: _page_file(*file) for path, file in PAGE_FILES.items()},
         }
@@ -73,16 +74,23 @@ class Routes:
             return route()
         if not (route := self._details.get(request.path)):
             return _reply("Not found.\n", status=404)
-        if not self.listener.on_loopback and not self._engine.planner.settings.expose_details:
+        if not self.listener.port.on_loopback and not self._service.watcher.settings.expose_details:
             return _reply("Off loopback only /metrics and /healthz are served; see expose_details.\n", status=403)
         # A web page elsewhere can point its own name at 127.0.0.1, and so read from here.
         host = re.sub(r":[0-9]*$", "", request.headers.get("Host", "localhost")).strip("[]")
-        if self.listener.on_loopback and not is_loopback(host):
+        if self.listener.port.on_loopback and not is_loopback(host):
             return _reply("Use localhost or a loopback address as the host.\n", status=403)
         return route()
 
     def _page_data(self) -> web.Response:
-        receipts = list(self._engine.store.receipts)[-RECEIPTS_ON_PAGE:]
-        trend = self._engine.observer.trend.ages(uptime())
-        interval = self._engine.planner.settings.interval_s
-        return _json({"status": self._status(), "receipts": receipts, "trend": trend, "interval": interval})
+        service, store = self._service, self._service.watcher.store
+        return _json(
+            {
+                "status": service.status(),
+                "receipts": store.receipts[-EVENTS_ON_PAGE:],
+                "events": store.other_events[-EVENTS_ON_PAGE:],
+                "trend": service.trend.ages(),
+                "interval": service.watcher.settings.interval_s,
+                "caption": service.caption,
+            }
+        )

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Struct, field
 
 from vrammon.settings import entries, thresholds, units
-from vrammon.settings.entries import HookSettings, ModelRule, ServerSettings
-from vrammon.settings.section import ConfigError, Section, duration_between, one_of
+from vrammon.settings.entries import HookSettings, ModelRule
+from vrammon.settings.section import ConfigError, Section, duration_between, keys_of, one_of
 from vrammon.settings.thresholds import Thresholds, read_thresholds
+from vrammon.values.addresses import address_text, overlap
+from vrammon.values.models import ServerSettings
 from vrammon.values.pci import pci_address
 from vrammon.values.text import printable
 
@@ -20,18 +22,26 @@ KEYS = (
     *("listen", "expose_details", "interval", "pressure", "host_reserve", "state_dir", "control_socket"),
     *("thresholds", "eviction", "servers", "models", "hooks", "gpus"),
 )
-EVICTION_KEYS = ("dry_run", "when", "min_idle", "settle", "restore_after")
 GPU_KEYS = ("ignore", "unified", "pool", "thresholds")
 POOLS: tuple[Literal["vram", "gtt"], ...] = ("vram", "gtt")
 MAX_SERVERS, MAX_MODEL_RULES, MAX_HOOKS = 32, 1000, 64
 
 
-class Eviction(Struct, frozen=True, kw_only=True):
-    dry_run: bool = False
-    when: Literal["contended", "always"] = "contended"
-    min_idle_s: float = 10.0
-    settle_s: float = 15.0
-    restore_after_s: float = 300.0
+When = Literal["contended", "always", "running_out"]
+
+
+class Eviction(Struct, frozen=True, kw_only=True, rename=lambda name: name.removesuffix("_s")):
+    dry_run: Annotated[bool, units.flag] = False
+    when: Annotated[When, one_of(*get_args(When))] = "contended"
+    min_idle_s: Annotated[float, duration_between("0s", "7d")] = 10.0
+    settle_s: Annotated[float, duration_between("100ms", "10m")] = 15.0
+    restore_after_s: Annotated[float, duration_between("0s", "365d")] = 300.0
+    turn_s: Annotated[float, duration_between("0s", "1d")] = 30.0
+    max_wait_s: Annotated[float, duration_between("100ms", "1d")] = 240.0
+    heal_spills: Annotated[bool, units.flag] = True
+
+
+EVICTION_KEYS = keys_of(Eviction)
 
 
 class GpuSettings(Struct, frozen=True, kw_only=True):
@@ -91,8 +101,9 @@ def thresholds_for(settings: Settings, gpu: str) -> Thresholds:
 def _read(top: Section) -> Settings:
     default = Settings()
     shared_thresholds = top.section("thresholds", thresholds.KEYS)
+    listen = top.get("listen", units.listen_address, default.listen)
     return Settings(
-        listen=top.get("listen", units.listen_address, default.listen),
+        listen=listen,
         expose_details=top.get("expose_details", units.flag, default.expose_details),
         interval_s=top.get("interval", duration_between("10ms", "5m"), default.interval_s),
         pressure=top.get("pressure", one_of("auto", "combined"), default.pressure),
@@ -100,35 +111,30 @@ def _read(top: Section) -> Settings:
         state_dir=top.file("state_dir"),
         control_socket=top.file("control_socket"),
         thresholds=read_thresholds(shared_thresholds),
-        eviction=_read_eviction(top.section("eviction", EVICTION_KEYS)),
-        servers=_read_servers(top),
+        eviction=top.section("eviction", EVICTION_KEYS).convert(Eviction),
+        servers=_read_servers(top, listen),
         models=tuple(map(entries.read_model, top.sections("models", entries.MODEL_KEYS, MAX_MODEL_RULES))),
         hooks=tuple(map(entries.read_hook, top.sections("hooks", entries.HOOK_KEYS, MAX_HOOKS))),
         gpus=_read_gpus(top.section("gpus", None), shared_thresholds),
     )
 
 
-def _read_eviction(section: Section) -> Eviction:
-    default = Eviction()
-    return Eviction(
-        dry_run=section.get("dry_run", units.flag, default.dry_run),
-        when=section.get("when", one_of("contended", "always"), default.when),
-        min_idle_s=section.get("min_idle", duration_between("0s", "7d"), default.min_idle_s),
-        settle_s=section.get("settle", duration_between("100ms", "10m"), default.settle_s),
-        restore_after_s=section.get("restore_after", duration_between("0s", "365d"), default.restore_after_s),
-    )
-
-
-def _read_servers(top: Section) -> tuple[ServerSettings, ...]:
-    servers: dict[str, ServerSettings] = {}
-    for entry in top.sections("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS, MAX_SERVERS):
-        server = entries.read_server(entry)
-        if server.name in servers:
+def _read_servers(top: Section, listen: tuple[str, int] | None) -> tuple[ServerSettings, ...]:
+    sections = top.sections("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS, MAX_SERVERS)
+    servers = tuple(map(entries.read_server, sections))
+    taken = {f"the url of {server.name}": units.url_address(server.url) for server in servers if server.url}
+    taken |= {"the address of `listen`": listen} if listen else {}
+    for place, (entry, server) in enumerate(zip(sections, servers, strict=True)):
+        if any(server.name == other.name for other in servers[:place]):
             raise entry.error("name", f"two servers are called {server.name!r}; give each its own `name`")
-        if server.url and any(server.url == other.url for other in servers.values()):
+        if server.url and any(server.url == other.url for other in servers[:place]):
             raise entry.error("url", "another server has the same URL; list each server once")
-        servers[server.name] = server
-    return tuple(servers.values())
+        if server.gate:
+            for owner, address in taken.items():
+                if overlap(server.gate, address):
+                    raise entry.error("gate", f"{address_text(server.gate)} is {owner}; give it a port of its own")
+            taken[f"the gate of {server.name}"] = server.gate
+    return servers
 
 
 def _read_gpus(section: Section, shared_thresholds: Section) -> dict[str, GpuSettings]:

@@ -1,9 +1,12 @@
 """Reads one mapping of the configuration, and names the key in every error."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from os.path import expanduser
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, get_args
+
+import msgspec
 
 from vrammon.settings import units
 from vrammon.values.text import printable
@@ -11,6 +14,7 @@ from vrammon.values.text import printable
 T = TypeVar("T")
 D = TypeVar("D")
 Word = TypeVar("Word", bound=str)
+Shape = TypeVar("Shape", bound=msgspec.Struct)
 
 BELONG_UNDER = {"dry_run": "eviction", "min_idle": "eviction", "warning": "thresholds", "critical": "thresholds"}
 
@@ -45,6 +49,16 @@ def word(text: str) -> str:
     return text.strip()
 
 
+@cache
+def _declared(shape: type[msgspec.Struct]) -> dict[str, Callable[[str], Any]]:
+    """Each field is `Annotated[its type, the parser of its text]`."""
+    return {field.encode_name: get_args(field.type)[1] for field in msgspec.structs.fields(shape)}
+
+
+def keys_of(shape: type[msgspec.Struct]) -> tuple[str, ...]:
+    return tuple(_declared(shape))
+
+
 class Section:
     def __init__(self, value: object, path: str, keys: Sequence[str] | None, folder: Path) -> None:
         self.path, self._folder = path, folder
@@ -73,6 +87,12 @@ class Section:
 
     def get(self, key: str, parse: Callable[[str], T], default: D) -> T | D:
         return self.parsed(key, self.values[key], parse) if self.has(key) else default
+
+    def convert(self, shape: type[Shape]) -> Shape:
+        """msgspec fills the record. Units are parsed first, because its own errors would not say what is right."""
+        parsers = _declared(shape)
+        given = {key: self.parsed(key, self.values[key], parsers[key]) for key in self.values if self.has(key)}
+        return msgspec.convert(given, shape)
 
     def require(self, key: str, parse: Callable[[str], T], example: str) -> T:
         if not self.has(key):

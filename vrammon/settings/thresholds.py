@@ -21,10 +21,9 @@ class Threshold(Struct, frozen=True):
     hold_s: float = 0.0
 
 
-CRITICAL_ABOVE = 0.9
 DEFAULTS = (
     Threshold("warning", 0.8, hold_s=1.0),
-    Threshold("critical", CRITICAL_ABOVE, hold_s=1.0),
+    Threshold("critical", 0.9, hold_s=1.0),
     Threshold("emergency"),
 )
 
@@ -33,6 +32,7 @@ class Thresholds(Struct, frozen=True):
     levels: tuple[Threshold, ...] = DEFAULTS[:2]  # those in force, lowest first
     host_floor: int = GIB
     hysteresis: float = 0.03
+    overtaken: tuple[Level, ...] = ()  # defaults that were dropped for an explicit level beyond them
 
 
 def read_thresholds(*layers: Section) -> Thresholds:
@@ -48,17 +48,18 @@ def read_thresholds(*layers: Section) -> Thresholds:
                 explicit.add(level)
 
     dropped = {level for level, threshold in levels.items() if not _has_condition(threshold)}
+    overtaken: set[Level] = set()
     for lower, higher in combinations(levels.values(), 2):
         if disorder := _disorder(lower, higher):
             if {lower.level, higher.level} <= explicit:
                 raise layers[-1].error(None, f"out of order: {disorder}")
-            dropped |= {lower.level, higher.level} - explicit
-    kept = tuple(threshold for level, threshold in levels.items() if level not in dropped)
+            overtaken |= {lower.level, higher.level} - explicit
+    kept = tuple(threshold for level, threshold in levels.items() if level not in dropped | overtaken)
     for threshold in kept:
         if threshold.above is not None and threshold.above <= hysteresis:
             problem = f"{threshold.level} could never be left; keep it under {threshold.level}.above"
             raise layers[-1].error("hysteresis", f"at {hysteresis:.0%}, {problem} ({threshold.above:.1%})")
-    return Thresholds(kept, floor, hysteresis)
+    return Thresholds(kept, floor, hysteresis, tuple(sorted(overtaken)))
 
 
 def _read_level(layer: Section, inherited: Threshold) -> tuple[Threshold, bool]:

@@ -2,6 +2,7 @@
 
 import re
 from decimal import Decimal
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 NUMBER = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
@@ -24,6 +25,7 @@ TIME_UNITS = {
 }
 YES, NO = ("true", "yes", "on"), ("false", "no", "off")
 LOOPBACK = "127.0.0.1"
+MAX_HOST_LENGTH = 253
 
 
 def size(text: str) -> int:
@@ -88,9 +90,29 @@ def listen_address(text: str) -> tuple[str, int] | None:
     match = re.fullmatch(
         r"(?:(?:\[([0-9A-Fa-f:.]+)\]|((?:[A-Za-z0-9_-]{1,63}(?:\.[A-Za-z0-9_-]{1,63})*)?)):)?([0-9]{1,5})", text.strip()
     )
-    if not match or int(match[3]) > 65535:
+    if not match or int(match[3]) > 65535 or not _is_host(match[1], match[2]):
         raise ValueError(f"{text!r} must be HOST:PORT with a port up to 65535, such as 127.0.0.1:10486, or off")
     return match[1] or match[2] or LOOPBACK, int(match[3])
+
+
+def _is_host(bracketed: str | None, name: str | None) -> bool:
+    try:
+        return bool(ip_address(bracketed)) if bracketed else len(name or "") <= MAX_HOST_LENGTH
+    except ValueError:
+        return False
+
+
+def gate_address(text: str) -> tuple[str, int] | None:
+    """People paste the URL that they will give to their clients."""
+    try:
+        return listen_address(text.strip().removeprefix("http://").removesuffix("/"))
+    except ValueError:
+        raise ValueError(f"{text!r} must be HOST:PORT with a port up to 65535, such as 127.0.0.1:11435") from None
+
+
+def url_address(url: str) -> tuple[str, int]:
+    parts = urlsplit(url)
+    return parts.hostname or "", parts.port or {"https": 443}.get(parts.scheme, 80)
 
 
 def url(text: str) -> str:
@@ -99,7 +121,9 @@ def url(text: str) -> str:
     typed = text.strip()
     try:
         parts = urlsplit(typed)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = (
+            parts.scheme in ("http", "https") and parts.hostname and parts.hostname.encode("idna") and parts.port != 0
+        )
     except ValueError:
         raise wrong from None
     if not valid or not typed.isprintable() or " " in typed:

@@ -4,10 +4,11 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Vendor = Literal["amd", "nvidia"]
+Vendor = Literal["amd", "nvidia", "intel"]
 State = Literal["active", "asleep", "unreadable"]
 Limit = Literal["vram", "gtt", "host"]
 Level = Literal["ok", "warning", "critical", "emergency", "unknown"]
+Sharing = Literal["shared", "exclusive", "prohibited"]  # whether a runtime lets many processes in, one, or none
 
 
 class Pool(Struct, frozen=True):
@@ -16,7 +17,7 @@ class Pool(Struct, frozen=True):
 
 
 class Partition(Struct, frozen=True):
-    """One device as HIP or CUDA sees it. Most cards have one."""
+    """One device as its runtime sees it. Most cards have one."""
 
     ordinal: int
     uuid: str | None = None
@@ -26,7 +27,7 @@ class Partition(Struct, frozen=True):
 
 
 class Card(Struct, frozen=True, kw_only=True):
-    """A PCI function bound to amdgpu or nvidia."""
+    """A PCI function that one of the drivers has claimed."""
 
     id: str
     vendor: Vendor
@@ -36,8 +37,12 @@ class Card(Struct, frozen=True, kw_only=True):
     evidence: str = ""  # how `unified` was settled
     partitions: tuple[Partition, ...] | None = None  # None: there is no KFD to ask
     kfd_ids: tuple[int, ...] = ()
+    offered: int | None = None  # the size of the pool that its runtime is given
+    sharing: Sharing = "shared"
+    has_drm_clients: bool = False  # every holder is in some process's fdinfo
     mig: bool = False
     lost: bool = False
+    withheld: bool = False  # this container was not given it
 
 
 class Host(Struct, frozen=True, kw_only=True):
@@ -54,8 +59,15 @@ class Reading(Struct, frozen=True, kw_only=True):
     state: State = "active"
     vram: Pool | None = None
     gtt: Pool | None = None
-    reserved: int = 0  # what NVIDIA's driver keeps from CUDA
+    driver_bytes: int = 0  # what the driver keeps from the runtime
     cause: str | None = None  # why figures are missing
+    expected_gap: bool = False  # they are missing for a reason that is no fault
+
+
+class Sample(Struct, frozen=True):
+    cards: tuple[Card, ...]  # ignored ones too
+    readings: tuple[Reading, ...]
+    host: Host | None
 
 
 class Measure(Reading, frozen=True, kw_only=True):
@@ -64,6 +76,7 @@ class Measure(Reading, frozen=True, kw_only=True):
     combined: float | None = None
     pressure: float | None = None
     available: int | None = None
+    available_on_waking: int | None = None
     limit: Limit | None = None
     pool: int = 0  # size of the pool that the GPU works in
     span: int = 0  # how much of it can be had now: used plus available
@@ -82,8 +95,11 @@ class Process(Struct, frozen=True, kw_only=True):
     pid: int
     name: str
     held: dict[str, Held] = field(default_factory=dict)  # by GPU id
+    user: str | None = None
+    started: float | None = None  # Unix time
     unit: str | None = None
     container: str | None = None
+    pod: str | None = None
     ancestors: tuple[int, ...] = ()
     ports: frozenset[int] = frozenset()  # that it or an ancestor serves
     kind: str | None = None  # the inference server that it is, or is part of

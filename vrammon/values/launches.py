@@ -14,7 +14,7 @@ class Device(Struct, frozen=True, kw_only=True):
     gpu: str
     vendor: Vendor
     index: int  # after every mask that the caller has set
-    mask_index: int  # what selects it in HIP_ or CUDA_VISIBLE_DEVICES
+    mask_index: int  # what selects it in its runtime's mask
     uuid: str | None = None
     shares: Annotated[int, Meta(ge=1)] = 1
     size: int | None = None
@@ -24,10 +24,14 @@ class Request(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     need: Annotated[int, Meta(ge=0)] = 0  # per device
     count: Annotated[int, Meta(ge=1)] = 1
+    in_order: bool = False  # every one of the devices is wanted, as they stand
     evict: bool = False
     dry_run: bool = False
-    launch: bool = False  # the caller becomes the command, and is promised the bytes
+    launch: bool = False  # the caller becomes the command, and the bytes are reserved for it
+    hold: bool = False  # for as long as it runs
+    wait_s: Annotated[float, Meta(ge=0)] = 0.0  # how long it queues
     engine: str | None = None
+    who: Annotated[str, Meta(max_length=200)] = "make-room"  # a program's name, never its arguments
 
     def on(self, devices: Iterable[Device]) -> "Request":
         return structs.replace(self, devices=tuple(devices))
@@ -41,4 +45,7 @@ class Grant(Struct, frozen=True, kw_only=True):
 
 class Answer(Struct, frozen=True):
     grants: tuple[Grant, ...] = ()
-    refusal: tuple[str, ...] = ()  # lines that say why there are none
+    refusal: tuple[str, ...] = ()  # lines that say why not
+    lines: tuple[str, ...] = ()  # what was done
+    unknown_name: bool = False  # the refusal is of a name that was mistyped
+    reservation: str | None = None

@@ -1,7 +1,7 @@
 """What vrammon tells: statuses and events. Their JSON is a public interface."""
 
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct, field, structs
 
@@ -9,9 +9,18 @@ from vrammon.values.hardware import Level, Limit, Pool, State, Vendor
 
 Outcome = Literal["freed", "no_effect", "failed", "dry_run"]
 
+LEVEL_EVENTS: tuple[str, ...] = get_args(Level)
+RECEIPT_EVENTS = ("evicted", "eviction_failed")
+EVENTS = (
+    *LEVEL_EVENTS,
+    *RECEIPT_EVENTS,
+    *("restored", "spilled", "load_failed", "wait_expired", "server_down", "gpu_lost"),
+)
 
-def timestamp() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+def timestamp(unix_time: float | None = None) -> str:
+    moment = datetime.now(UTC) if unix_time is None else datetime.fromtimestamp(unix_time, UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 class Holder(Struct, frozen=True, kw_only=True):
@@ -21,6 +30,9 @@ class Holder(Struct, frozen=True, kw_only=True):
     bytes: int | None = None
     unit: str | None = None
     container: str | None = None
+    pod: str | None = None
+    user: str | None = None
+    started: str | None = None
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -31,6 +43,16 @@ class Verdict(Struct, frozen=True, kw_only=True):
     bytes: int | None
     next: bool = False
     reason: str
+    state: Literal["loading", "resident", "leaving", "stopped"] = "resident"
+    on_cpu: int | None = None
+    spilled: bool = False  # it is partly on the CPU for want of room, and not by choice
+
+
+class Waiter(Struct, frozen=True, kw_only=True):
+    who: str
+    bytes: int | None
+    since: str
+    reason: str = ""
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -57,6 +79,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     unowned: int | None = None
     evictable: int | None = None
     models: tuple[Verdict, ...] = ()
+    driver: int = 0  # the part of `unowned` that the driver keeps for itself
+    reserved: int = 0
+    waiting: tuple[Waiter, ...] = ()
+    lost: bool = False
 
 
 class ServerState(Struct, frozen=True, kw_only=True):
@@ -64,6 +90,15 @@ class ServerState(Struct, frozen=True, kw_only=True):
     kind: str
     up: bool | None  # None before its first answer
     cause: str | None = None
+    url: str | None = None
+    gate: str | None = None
+    gate_cause: str | None = None  # why it is not listening
+    failed_loads: tuple[str, ...] = ()
+
+
+class Pin(Struct, frozen=True):
+    name: str
+    until: str | None = None
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -74,14 +109,16 @@ class Status(Struct, frozen=True, kw_only=True):
     daemon: bool = False
     dry_run: bool = False
     simulated: bool = False
+    paused_until: str | None = None
+    pins: tuple[Pin, ...] = ()  # those made by `vrammon pin`
 
 
 class Event(Struct, frozen=True, kw_only=True):
-    """A change of level, an eviction or a restore. An eviction's event is also its receipt."""
+    """Something that happened. An eviction's event is also its receipt."""
 
     event: str
     time: str
-    gpu: str
+    gpu: str  # empty if it concerns none
     level: Level
     previous_level: Level | None
     pressure: float | None
@@ -93,11 +130,13 @@ class Event(Struct, frozen=True, kw_only=True):
     expected_bytes: int | None = None
     freed_bytes: int | None = None
     reason: str | None = None
+    demanded_by: str | None = None
+    message: str = ""
 
 
-EVICTION_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason")
+SERVER_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason", "demanded_by")
 
 
 def event_fields(event: Event) -> dict[str, object]:
     fields = structs.asdict(event)
-    return fields if event.server else {name: value for name, value in fields.items() if name not in EVICTION_FIELDS}
+    return fields if event.server else {name: value for name, value in fields.items() if name not in SERVER_FIELDS}

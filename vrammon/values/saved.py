@@ -1,35 +1,74 @@
-"""What the daemon remembers across its own restart. This is a stored format."""
+"""What the daemon remembers across its own restart. These are stored formats: a field may be added, with a default."""
 
 from msgspec import Struct, field
 
-from vrammon.values.models import Key
+from vrammon.values.launches import Device
 
 
-class Note(Struct, frozen=True):
+class Baseline(Struct, frozen=True, omit_defaults=True):
     """A GPU's room at the moment from which growth is counted."""
 
     available: int
     spilled: int | None = None  # GTT in use, on a discrete AMD card
+    held: dict[str, int] = field(default_factory=dict)  # by each model and process
 
 
-class Sleeper(Struct, frozen=True):
+class Stopped(Struct, frozen=True, omit_defaults=True):
     """A model that vrammon stopped, and that does not come back by itself."""
 
     server: str
     model: str
     bytes: dict[str, int]  # what it needs back, by GPU id
+    address: str | None = None
+    spare: dict[str, int] = field(default_factory=dict)  # what was left beside it, before whatever it gave way to
+    on_request: bool = False  # only a request at its gate brings it back
 
 
 class Command(Struct, frozen=True):
-    """A process started by `vrammon exec`. A pid alone may be reused."""
+    """A running process. A pid alone may be reused."""
 
     pid: int
     started: int
 
 
+class Reservation(Struct, frozen=True, kw_only=True):
+    """Bytes that were granted, and may not be granted again before they are taken."""
+
+    id: str
+    who: str
+    since: float  # monotonic
+    bytes: dict[str, int] = field(default_factory=dict)  # by GPU id
+    commands: tuple[Command, ...] = ()  # it lasts while any of these runs
+    devices: tuple[Device, ...] = ()
+    hold: bool = False
+    starting_engine: bool = False
+    own_before: dict[str, int] = field(default_factory=dict)
+    unexplained_before: dict[str, int] = field(default_factory=dict)
+
+
 class Saved(Struct, frozen=True, kw_only=True):
     boot_id: str | None = None
-    models: frozenset[Key] = frozenset()  # loaded when the notes were saved
-    notes: dict[str, Note] = field(default_factory=dict)
-    sleepers: tuple[Sleeper, ...] = ()
+    models: frozenset[tuple[str, str]] = frozenset()  # by server and name: those loaded when the baselines were saved
+    baselines: dict[str, Baseline] = field(name="notes", default_factory=dict)
+    stopped: tuple[Stopped, ...] = field(name="sleepers", default=())
     commands: tuple[Command, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+    paused_until: float | None = None  # monotonic
+    pins: dict[str, float | None] = field(default_factory=dict)  # by name, with their ends
+
+    def after_reboot(self) -> "Saved":
+        return Saved(pins={name: until for name, until in self.pins.items() if until is None})
+
+
+class Size(Struct, frozen=True):
+    """The most that a model was seen to hold."""
+
+    server: str  # its address
+    model: str
+    variant: str
+    bytes: dict[str, int]  # by GPU id
+    whole: bool  # False if that was its weights alone
+
+
+class Sizes(Struct, frozen=True):
+    sizes: tuple[Size, ...] = ()

@@ -1,0 +1,13 @@
+import click
+
+from vrammon.cli.by_hand import DURATION, give
+from vrammon.cli.common import Here, works_here
+from vrammon.values.wishes import Pause
+
+
+@click.command("pause")
+@click.argument("duration", type=DURATION, default="1h")
+@works_here()
+def command(here: Here, duration: float) -> None:
+    """Evict nothing unasked for DURATION (1h), except below host_floor and at emergency."""
+    give(here, Pause(duration))

@@ -1,0 +1,139 @@
+"""The gates' ports and connections, from start through reloads to the stop."""
+
+import asyncio
+import logging
+import resource
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from vrammon.gate import forwarding
+from vrammon.gate.bodies import CHUNK_BYTES, Bodies
+from vrammon.gate.passage import STOPPING, Passage, Shared, Upstream
+from vrammon.monitor.watcher import GateTally, Watcher
+from vrammon.plumbing.log import Fault, log
+from vrammon.plumbing.ports import Port
+from vrammon.servers.http_adapter import HttpAdapter
+
+GRACE_S = 10.0
+MAX_CONNECTIONS = 1024  # at one gate; one more pushes out the one that has been idle for longest
+DESCRIPTORS = 16384  # each connection may need three, and the usual limit would blind the daemon
+LINGER_S = 2.0  # a refused upload is read for this long, so that its sender gets to see the refusal
+
+QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quote the request
+
+
+class Gate(web.Server):
+    def __init__(self, shared: Shared, upstream: Upstream) -> None:
+        super().__init__(
+            self._handle,
+            handler_cancellation=True,
+            auto_decompress=False,
+            access_log=None,
+            logger=QUIET,
+            lingering_time=LINGER_S,
+            max_line_size=forwarding.MAX_HEADER_BYTES,
+            max_field_size=forwarding.MAX_HEADER_BYTES,
+            read_bufsize=CHUNK_BYTES,
+        )
+        self._shared, self.upstream = shared, upstream
+        self.running: dict[asyncio.Task[Any], bool] = {}  # with whether it is worth waiting for
+        self._transports: dict[object, asyncio.Transport] = {}
+        self._idle: dict[object, None] = {}  # longest first
+        failing = "cannot open a gate; still watching, and trying again"
+        self.port = Port(self, Fault(failing, "the gate's port is free now", server=self.name), self.publish)
+
+    @property
+    def name(self) -> str:
+        return self.upstream.adapter.traits.name
+
+    def publish(self) -> None:
+        tally, watcher = self.upstream.tally, self._shared.watcher
+        has_changed, tally.cause = tally.url != self.port.url, self.port.fault.cause
+        if has_changed:
+            tally.url = self.port.url
+            log.info("gate is open" if tally.url else "gate is closed", server=self.name, gate=tally.url)
+            watcher.announce_servers()
+
+    def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
+        super().connection_made(handler, transport)
+        self._transports[handler], self._idle[handler] = transport, None
+        if len(self._transports) > MAX_CONNECTIONS:
+            longest_idle = next(iter(self._idle))
+            del self._idle[longest_idle]
+            self._transports.pop(longest_idle).abort()
+
+    def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
+        self._transports.pop(handler, None)
+        self._idle.pop(handler, None)
+        super().connection_lost(handler, exc)
+
+    @property
+    def is_unused(self) -> bool:
+        return not self._transports
+
+    def drop_connections(self) -> None:
+        for transport in list(self._transports.values()):
+            transport.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        task, passage = asyncio.current_task(), Passage(self._shared, self.upstream, request)
+        assert task
+        self.running[task] = passage.may_load or not forwarding.is_websocket(request)
+        self._idle.pop(request.protocol, None)
+        try:
+            return await passage.go(on_loopback=self.port.on_loopback)
+        except Exception as error:  # its text may quote the request
+            log.error("internal error at a gate", server=self.name, error=type(error).__name__)
+            raise
+        finally:
+            del self.running[task]
+            if request.protocol in self._transports:
+                self._idle[request.protocol] = None
+
+
+class Gates:
+    def __init__(self, watcher: Watcher, state_dir: Path) -> None:
+        self._watcher, self._shared = watcher, Shared(watcher, Bodies(state_dir))
+        self._gates: dict[object, Gate] = {}
+        self._retired: list[Gate] = []  # they serve their open connections
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
+
+    async def configure(self) -> None:
+        """After the watcher has been."""
+        watcher, wanted = self._watcher, {}
+        for address, connection in watcher.connections.by_address.items():
+            adapter, name = connection.adapter, connection.traits.name
+            if isinstance(adapter, HttpAdapter) and (where := adapter.settings.gate):
+                upstream = Upstream(address, adapter, watcher.gates.get(name) or GateTally())
+                wanted[where, None if where[1] else address] = where, upstream
+        for key in self._gates.keys() - wanted.keys():
+            self._gates[key].port.close()
+            self._retired.append(self._gates.pop(key))
+        self._retired = [gate for gate in self._retired if not gate.is_unused]
+        watcher.gates = {upstream.adapter.traits.name: upstream.tally for _, upstream in wanted.values()}
+        for key, (where, upstream) in wanted.items():
+            if gate := self._gates.get(key):
+                gate.upstream = upstream
+                gate.publish()
+            else:
+                gate = self._gates[key] = Gate(self._shared, upstream)
+                await gate.port.open(where)
+        watcher.announce_servers()
+
+    async def stop(self) -> None:
+        """Waiting requests are refused, and running ones are given time to end."""
+        gates, self._shared.is_stopping = [*self._gates.values(), *self._retired], True
+        for gate in gates:
+            gate.port.close()
+        for ticket in self._shared.undecided:
+            ticket.release(STOPPING)
+        if running := [task for gate in gates for task, is_work in gate.running.items() if is_work]:
+            await asyncio.wait(running, timeout=GRACE_S)
+        for gate in gates:
+            gate.drop_connections()
+        if cut := [task for gate in gates for task in gate.running]:
+            await asyncio.wait(cut, timeout=1)
+        await self._shared.session.close()

@@ -1,0 +1,81 @@
+"""Intel's Arc cards on xe. The driver has no counter in sysfs, but the root of the dmem cgroup has one."""
+
+import re
+import time
+from collections.abc import Sequence
+
+from vrammon.machine import pci
+from vrammon.machine.drivers import masks
+from vrammon.machine.drivers.driver import Driver, Environment
+from vrammon.machine.fdinfo import Client
+from vrammon.machine.pci import Function
+from vrammon.values.hardware import Card, Held, Measure, Partition, Pool, Reading
+from vrammon.values.launches import Device
+
+AFFINITY = "ZE_AFFINITY_MASK"
+INTEGRATED = "0000:00:02.0"
+
+
+class Intel(Driver):
+    vendor, pci_vendor, module, masks = "intel", 0x8086, "xe", (AFFINITY,)
+    fdinfo_wakes_it = True  # xe_drm_client.c
+
+    @classmethod
+    def claims(cls, function: Function) -> bool:
+        return super().claims(function) and function.address != INTEGRATED
+
+    @classmethod
+    def why_unclaimed(cls, function: Function) -> tuple[str, str] | None:
+        problem = f"Intel's cards show their memory only on xe, and this one is on {function.driver or 'no driver'}."
+        return None if function.address == INTEGRATED else (problem, "Bind it to xe.")
+
+    def cards(self, functions: Sequence[Function]) -> list[Card]:
+        """Level Zero numbers the discrete cards first, by address."""
+        return [
+            Card(
+                id=function.address,
+                vendor=self.vendor,
+                name=pci.product_name(self.files, function) or f"Intel GPU {function.device:04x}",
+                unified=False,
+                evidence="it is a card of its own, on the xe driver",
+                partitions=(Partition(place),),
+                has_drm_clients=True,
+            )
+            for place, function in enumerate(functions)
+        ]
+
+    def read(self, card: Card) -> Reading:
+        # Only the true root has dmem.capacity. In a container's cgroup, dmem.current is that container's alone.
+        size, used = self._dmem("capacity", card), self._dmem("current", card)
+        if size is None or used is None:
+            return Reading(card=card, at=time.monotonic(), state="unreadable", cause="the dmem cgroup does not list it")
+        asleep = pci.is_asleep(self.files, card.id)
+        return Reading(card=card, at=time.monotonic(), state="asleep" if asleep else "active", vram=Pool(used, size))
+
+    def _dmem(self, name: str, card: Card) -> int | None:
+        text = self.files.text(f"sys/fs/cgroup/dmem.{name}") or ""
+        regions = re.findall(rf"^drm/{re.escape(card.id)}/vram[0-9]* ([0-9]{{1,19}})$", text, re.MULTILINE)
+        return sum(map(int, regions)) if regions else None
+
+    @staticmethod
+    def held_by(client: Client) -> Held | None:
+        return Held((client.amount("vram0") or 0) + (client.amount("vram1") or 0))
+
+    @staticmethod
+    def visible(cards: Sequence[Card], environment: Environment) -> list[Device]:
+        """The mask filters without reordering, skips what is out of range, and hides nothing when it is empty."""
+        slots, mask = masks.slots_of(cards), environment.get(AFFINITY, "").strip()
+        named = {item.strip().partition(".")[0] for item in mask.split(",")}
+        return masks.devices_at(slots, (place for place in range(len(slots)) if not mask or str(place) in named))
+
+    @staticmethod
+    def mask(devices: Sequence[Device], every_card: Sequence[Card], environment: Environment) -> dict[str, str]:
+        return {AFFINITY: masks.indices(devices)}
+
+    @staticmethod
+    def explain(gpu: Measure) -> list[str]:
+        return ["Its figures are those of the dmem cgroup's root, which counts VRAM alone."]
+
+    @staticmethod
+    def remedy(gpu: Measure) -> str:
+        return "It needs Linux 6.14 or later with CONFIG_CGROUP_DMEM and, in a container, the host's /sys/fs/cgroup."

@@ -1,0 +1,72 @@
+"""With no daemon, a command runs an engine of its own for as long as its one wish takes."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from vrammon.history.store import Store
+from vrammon.machine.reader import Reader
+from vrammon.monitor.engine import Engine
+from vrammon.plumbing.threads import THREADS
+from vrammon.policy.view import View
+from vrammon.settings import Settings
+from vrammon.settings.thresholds import Thresholds
+from vrammon.values.launches import Answer
+from vrammon.values.reports import RECEIPT_EVENTS
+from vrammon.values.wishes import Wish
+
+
+class Outcome(NamedTuple):
+    answer: Answer
+    view: View
+    hidden_processes: int
+
+
+def serve_once(
+    reader: Reader,
+    settings: Settings,
+    wish: Wish,
+    state_dir: Path | None = None,
+    progress: Callable[[str], None] | None = None,
+) -> Outcome:
+    """This blocks."""
+
+    async def serve() -> Outcome:
+        async with Engine(reader, _without_a_past(settings), Store(state_dir, None, receipts_only=True)) as engine:
+            answer = await engine.ask(wish, progress)
+            return Outcome(answer, engine.view(), engine.scans.last.denied if engine.scans.last else 0)
+
+    reader.wait_until_ready()
+    outcome = _run(serve())
+    THREADS.retire_idle()
+    return outcome
+
+
+def _run(work: Coroutine[Any, Any, Outcome]) -> Outcome:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return asyncio.run(work)
+    with ThreadPoolExecutor(1) as thread:  # the caller has a loop of its own
+        return thread.submit(asyncio.run, work).result()
+
+
+def _without_a_past(settings: Settings) -> Settings:
+    """One reading gives the level, no model was seen in use, and only an eviction is news to a hook."""
+
+    def at_once(thresholds: Thresholds) -> Thresholds:
+        return structs.replace(
+            thresholds, levels=tuple(structs.replace(each, hold_s=0.0) for each in thresholds.levels)
+        )
+
+    gpus = {
+        name: structs.replace(gpu, thresholds=gpu.thresholds and at_once(gpu.thresholds))
+        for name, gpu in settings.gpus.items()
+    }
+    hooks = tuple(structs.replace(hook, events=hook.events.intersection(RECEIPT_EVENTS)) for hook in settings.hooks)
+    eviction = structs.replace(settings.eviction, min_idle_s=0.0)
+    return structs.replace(settings, thresholds=at_once(settings.thresholds), gpus=gpus, hooks=hooks, eviction=eviction)

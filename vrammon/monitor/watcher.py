@@ -1,0 +1,103 @@
+"""The engine of a daemon: it also acts unasked, remembers across restarts, and keeps count."""
+
+import asyncio
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import structs
+
+from vrammon.history.store import Store
+from vrammon.machine.files import Files, boot_id
+from vrammon.machine.identity import started_at
+from vrammon.machine.reader import Reader
+from vrammon.monitor.engine import Engine
+from vrammon.plumbing.threads import off_loop
+from vrammon.policy import events
+from vrammon.settings import Settings
+from vrammon.values.models import Traits
+from vrammon.values.reports import Event, Gpu, Outcome, ServerState, Status
+from vrammon.values.saved import Command
+
+FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
+STALLED = "vrammon's loop has stalled"
+WAIT_BUCKETS_S = (0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 240.0, float("inf"))
+THIS_MACHINE = Files()  # commands run here, whatever root is watched
+
+
+@dataclass
+class GateTally:
+    """One gate, as its server's status and the metrics show it."""
+
+    url: str | None = None  # while it listens
+    cause: str | None = None
+    waiting: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    waits: Counter[float] = field(default_factory=Counter)  # by the upper bound of their bucket
+    waited_s: float = 0.0
+
+
+def command_of(pid: int) -> Command | None:
+    started = started_at(THIS_MACHINE, pid)
+    return None if started is None else Command(pid, started)
+
+
+class Watcher(Engine):
+    def __init__(self, files: Files, settings: Settings, state_dir: Path | None) -> None:
+        super().__init__(Reader(files, settings, self._hear_news), settings, Store(state_dir, boot_id(files)))
+        self.reload_ok = True
+        self.gates: dict[str, GateTally] = {}  # by their servers' names
+        self.evictions: Counter[tuple[str, str | None, Outcome]] = Counter()  # by GPU, server and outcome
+        self.load_failures: Counter[str | None] = Counter()
+        self.evicted_bytes: Counter[tuple[str, str | None]] = Counter()
+        self.duties.append(self._patrol)
+        self._asyncio_loop: asyncio.AbstractEventLoop | None = None
+
+    async def __aexit__(self, *_: object) -> None:
+        await super().__aexit__()
+        await off_loop(self.reader.close)()
+
+    def status(self) -> Status:
+        status = self.view().status
+        gpus = tuple(map(_without_figures, status.gpus)) if self.is_stalled else status.gpus
+        return structs.replace(status, gpus=gpus, servers=tuple(map(self._with_gate, status.servers)), daemon=True)
+
+    async def _start(self) -> None:
+        self._asyncio_loop = asyncio.get_running_loop()
+        self.tell(events.Resumed(*await self.store.open(), at=time.monotonic()))
+        await super()._start()
+        self.scans.keep_scanning()
+        if await off_loop(self.reader.wait_for_answers)(FIRST_LOOK_S):
+            await self.next_reading()
+
+    def _patrol(self) -> None:
+        if ended := frozenset(command for command in self.store.state.commands if command_of(command.pid) != command):
+            self._step(events.CommandsEnded(ended, at=time.monotonic()))
+        self._step(events.Patrol(at=time.monotonic()))
+
+    def _hear_news(self) -> None:
+        if self._asyncio_loop:
+            self._asyncio_loop.call_soon_threadsafe(self._sleep.wake)
+
+    def _emit(self, event: Event) -> None:
+        if event.outcome:
+            self.evictions[event.gpu, event.server, event.outcome] += 1
+            self.evicted_bytes[event.gpu, event.server] += (event.freed_bytes or 0) if event.outcome == "freed" else 0
+        elif event.event == "load_failed":
+            self.load_failures[event.server] += 1
+        super()._emit(event)
+
+    def _as_known_here(self, traits: Traits) -> Traits:
+        return structs.replace(traits, gated=traits.name in self.gates and self.gates[traits.name].url is not None)
+
+    def _with_gate(self, server: ServerState) -> ServerState:
+        gate = self.gates.get(server.name)
+        return structs.replace(server, gate=gate.url, gate_cause=gate.cause) if gate else server
+
+
+def _without_figures(gpu: Gpu) -> Gpu:
+    figures = ("vram", "gtt", "combined", "pressure", "available", "limit", "contended", "unowned", "evictable")
+    return structs.replace(
+        gpu, state="unreadable", level="unknown", cause=STALLED, holders=(), models=(), **dict.fromkeys(figures)
+    )

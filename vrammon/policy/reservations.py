@@ -1,0 +1,131 @@
+"""Bytes that were granted to a launch or a load, and that it has not yet taken."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from msgspec import structs
+
+from vrammon.policy.gpus import GpuState
+from vrammon.policy.ownership import held_bytes
+from vrammon.policy.records import Model
+from vrammon.policy.state import State
+from vrammon.values.launches import Device
+from vrammon.values.saved import Command, Reservation
+from vrammon.values.wishes import Amend
+
+LAPSE_S = 120.0  # unless it is held, or a load's
+ENGINE_START_S = 900.0  # compiling a large model takes minutes
+
+
+def reserve(state: State, who: str, sizes: Mapping[str, int], model: Model | None = None, **more: Any) -> str:
+    name = f"{state.now:.6f}-{len(state.reservations)}"
+    if model:
+        release_load(state, model)
+        model.reservation, state.loads[name] = name, model
+    draft = Reservation(id=name, who=who, since=state.now, bytes=dict(sizes), **more)
+    gpus = [state.gpus[gpu] for gpu in sizes]
+    state.reservations[name] = structs.replace(
+        draft,
+        own_before={gpu.id: _own(state, draft, gpu) for gpu in gpus},
+        unexplained_before={gpu.id: _unexplained(state, gpu) - _walk(state, gpu)[1] for gpu in gpus},
+    )
+    return name
+
+
+def release_load(state: State, model: Model) -> None:
+    if model.reservation:
+        del state.reservations[model.reservation], state.loads[model.reservation]
+        model.reservation = None
+
+
+def amend(state: State, order: Amend, caller: Command | None) -> None:
+    found = state.reservations.get(order.reservation)
+    if found is None or found.id in state.loads or (found.commands and caller not in found.commands):
+        return
+    commands = (*found.commands, order.child) if order.child else found.commands
+    starting = found.starting_engine and not order.engine_started
+    state.reservations[found.id] = structs.replace(found, commands=commands, starting_engine=starting)
+    if order.released:
+        del state.reservations[found.id]
+
+
+def end_with(state: State, ended: Collection[Command]) -> None:
+    """One whose command cannot be seen from here ends when it lapses."""
+    for each in launches(state):
+        running = tuple(command for command in each.commands if command not in ended)
+        if not running and (each.commands or state.now - each.since >= LAPSE_S):
+            del state.reservations[each.id]
+        elif running != each.commands:
+            state.reservations[each.id] = structs.replace(each, commands=running)
+
+
+def launches(state: State) -> list[Reservation]:
+    return [each for each in state.reservations.values() if each.id not in state.loads]
+
+
+def taken(state: State, gpu: GpuState) -> dict[str, int]:
+    return _walk(state, gpu)[0]
+
+
+def outstanding(state: State, gpu: GpuState) -> dict[str, int]:
+    """By reservation."""
+    sizes = ((state.reservations[name], size) for name, size in taken(state, gpu).items())
+    return {
+        each.id: max(0, each.bytes[gpu.id] - size)
+        for each, size in sizes
+        if each.hold or each.id in state.loads or state.now - each.since < LAPSE_S
+    }
+
+
+def unsized(state: State, gpu: GpuState) -> int:
+    """Launches that named no size, and may be about to take any."""
+    return sum(each.bytes.get(gpu.id) == 0 and state.now - each.since < LAPSE_S for each in launches(state))
+
+
+def users(state: State, device: Device) -> int:
+    place = device.gpu, device.mask_index
+    return sum((used.gpu, used.mask_index) == place for each in launches(state) for used in each.devices)
+
+
+def engine_is_starting(state: State, gpus: Collection[str]) -> bool:
+    starting = (each for each in state.reservations.values() if each.starting_engine)
+    return any(state.now - each.since < ENGINE_START_S and each.bytes.keys() & gpus for each in starting)
+
+
+def _walk(state: State, gpu: GpuState) -> tuple[dict[str, int], int]:
+    """What each has taken, and how much of that is a guess.
+
+    Where its own processes cannot be seen, the net growth that nobody else accounts for is taken to be the oldest's.
+    """
+    sizes, guessed = {}, 0
+    for each in state.reservations.values():
+        if gpu.id in each.bytes:
+            if own := _own(state, each, gpu):
+                sizes[each.id] = max(0, own - each.own_before.get(gpu.id, 0))
+            else:
+                before = each.unexplained_before.get(gpu.id)
+                sizes[each.id] = 0 if before is None else max(0, _unexplained(state, gpu) - before - guessed)
+                guessed += min(sizes[each.id], each.bytes[gpu.id])
+    return sizes, guessed
+
+
+def _own(state: State, reservation: Reservation, gpu: GpuState) -> int:
+    pids = {command.pid for command in reservation.commands}
+    processes = [each for each in state.processes or () if not pids.isdisjoint((each.pid, *each.ancestors))]
+    if model := state.loads.get(reservation.id):
+        processes = state.ownership.served.get(model.traits.address, [])
+    return sum(held_bytes(process, gpu.measure.card) or 0 for process in processes if gpu.id in process.held)
+
+
+def _unexplained(state: State, gpu: GpuState) -> int:
+    """The bytes that no process was measured to hold, and no model is reported to, but one that is loading."""
+    measure = gpu.measure
+    measured = sum(holder.bytes or 0 for holder in state.ownership.holders.get(gpu.id, []))
+    unmeasured = (model for model in state.models_in(gpu) if not model.place.pids and not model.reservation)
+    reported = sum(model.place.bytes_on(gpu.id) or 0 for model in unmeasured)
+    return (
+        (measure.pool if measure.limit == "host" else measure.span or measure.pool)
+        - (gpu.free or 0)
+        - measured
+        - reported
+    )

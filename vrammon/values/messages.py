@@ -1,0 +1,21 @@
+"""The sentences of events that are not written where they happen."""
+
+from vrammon.values.hardware import Level
+from vrammon.values.reports import Event
+from vrammon.values.text import size_text
+
+SERVER_DOWN_REMEDY = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
+VERBS = {"freed": "Unloaded", "no_effect": "Unloaded", "failed": "Could not unload", "dry_run": "Would have unloaded"}
+
+
+def level_message(name: str, level: Level, pressure: float | None, available: int | None, cause: str | None) -> str:
+    if pressure is None:
+        return f"The memory of the {name} is unknown: {cause}"
+    standing = "is back to ok" if level == "ok" else f"is at {level}"
+    return f"The {name} {standing}: {pressure:.0%} full, with {size_text(available)} available"
+
+
+def stored_message(receipt: Event) -> str:
+    """For a receipt that was stored without one."""
+    size = f" ({size_text(receipt.freed_bytes)})" if receipt.freed_bytes is not None else ""
+    return f"{VERBS.get(receipt.outcome or '', 'Unloaded')} {receipt.model}{size}: {receipt.reason}"

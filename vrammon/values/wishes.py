@@ -1,0 +1,61 @@
+"""What can be asked of the policy. A wish may cost a model its place; an order is carried out at once."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from vrammon.values.launches import Request
+from vrammon.values.models import Use
+from vrammon.values.saved import Command
+
+Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
+
+
+class Glance(Struct, frozen=True):
+    """Nothing but a fresh look."""
+
+
+class Relief(Struct, frozen=True):
+    """A GPU is short."""
+
+    gpu: str
+
+
+class Removal(Struct, frozen=True):
+    """These models or servers are to go or, with no names, every model on these GPUs or on any."""
+
+    names: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+
+class Visit(Struct, frozen=True):
+    """A request at the gate of the server with this address."""
+
+    server: str
+    use: Use
+
+
+class Pause(Struct, frozen=True, tag=True):
+    seconds: Seconds | None  # None: resume
+
+
+class Pin(Struct, frozen=True, tag=True):
+    name: str
+    seconds: Seconds | None = None
+
+
+class Unpin(Struct, frozen=True, tag=True):
+    name: str
+
+
+class Amend(Struct, frozen=True, tag=True):
+    """News of a reservation, from the process that made it."""
+
+    reservation: str
+    child: Command | None = None  # the command runs as this process
+    engine_started: bool = False
+    released: bool = False
+
+
+Wish = Glance | Relief | Removal | Request | Visit
+Order = Pause | Pin | Unpin | Amend
