@@ -1,16 +1,18 @@
+import asyncio
 import time
+from pathlib import Path
 
 import pytest
 
 import vrammon
-from tests.support.machines import APU, DGPU, DGPU2, add_discrete, add_halo, gib
+from tests.machine.asking import doctor, launch, sample
+from tests.support.machines import APU, DGPU, DGPU2, RTX, RTX2, NvidiaSmi, add_discrete, add_halo, add_zfs, gib
+from tests.support.waiting import require, soon
+from vrammon.machine import pci
+from vrammon.machine.drivers.amd import HIP
 from vrammon.machine.files import Files
 from vrammon.simulation.machine import KFD_NODES, SimulatedMachine, device_folder
 from vrammon.values.text import GIB
-
-
-def sample(machine, **settings):
-    return {gpu.id: gpu for gpu in vrammon.sample(vrammon.Settings.from_dict(settings), root=machine.root)}
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,155 @@ def test_settings_change_the_measure(machine):
     assert sample(machine, gpus={APU: {"pool": "gtt"}}, host_reserve="4G")[APU].available == 6 * GIB
     assert sample(machine, gpus={APU: {"unified": False}})[APU].combined is None
     assert sample(machine, gpus={APU: {"ignore": True}}) == {}
+
+
+@pytest.mark.parametrize(
+    ("vram", "gtt", "offered", "available", "limit"),
+    [
+        pytest.param((1, 96), (0.5, 15.5), 15.5, 15, "gtt", id="kernel 6.14 passes over the carve-out"),
+        pytest.param((1, 96), (12, 15.5), 96, 95, "vram", id="a later one does not, whatever is in GTT"),
+        pytest.param((1, 8), (1, 12), 8, 7, "vram", id="kernel 6.1 keeps to a small one"),
+        pytest.param((0.5, 0.5), (61, 124), 62, 1, "gtt", id="pages_limit below GTT"),
+        pytest.param((0.5, 0.5), (70, 124), 62, 0, "gtt", id="Vulkan has gone past it"),
+        pytest.param((0.5, 0.5), (10, 60), 120, 50, "gtt", id="pages_limit above GTT"),
+        pytest.param((1, 32), (1, 60), 31, 30, "gtt", id="pages_limit near the carve-out"),
+        pytest.param((1, 32), (1, 32), 16, 15, "gtt", id="pages_limit below two equal pools"),
+        pytest.param((2, 32), (1, 32), 32, 30, "vram", id="two equal pools"),
+        pytest.param((1, 96), (0.5, 15.5), 0, 95, "vram", id="KFD is silent"),
+        pytest.param((1, 96), (0.5, 15.5), 2**30, 95, "vram", id="KFD is absurd"),
+    ],
+)
+def test_the_size_that_kfd_offers_settles_the_pool_and_its_end(machine, vram, gtt, offered, available, limit):
+    add_halo(machine, vram, gtt, offered=offered)
+    gpu = sample(machine)[APU]
+    assert (gpu.available, gpu.limit, gpu.level) == (available * GIB, limit, "ok" if available > 1 else "critical")
+    assert "No device has" in launch(machine, available + 1)
+    assert launch(machine, available) == {HIP: "0"}
+
+
+def test_the_settings_overrule_the_pool_that_kfd_gives(machine):
+    add_halo(machine, (1, 96), (15, 15.5), offered=15.5)
+    assert sample(machine, gpus={APU: {"pool": "vram"}})[APU].available == 95 * GIB
+
+
+@pytest.mark.parametrize("settings", [{"pressure": "combined"}, {"gpus": {APU: {"pool": "gtt"}}}])
+def test_the_settings_overrule_the_end_that_kfd_gives(machine, settings):
+    add_halo(machine, (0, 1), (61, 124), offered=62)
+    gpu = sample(machine, **settings)[APU]
+    assert (gpu.available, gpu.level) == (63 * GIB, "ok")
+
+
+@pytest.mark.parametrize(
+    ("vram", "gtt", "pages_limit", "offered", "remedies"),
+    [
+        (96, 15.5, 15.5, 15.5, []),
+        (96, 31, 15.5, 96, []),
+        (0.5, 124, 62, 62, ["ttm.pages_limit=32505856"]),
+        (0.5, 124, 0, 62, ["ttm.pages_limit=32505856"]),
+    ],
+)
+def test_doctor_says_that_vulkan_is_not_bound_by_kfds_size(machine, vram, gtt, pages_limit, offered, remedies):
+    add_halo(machine, (0, vram), (0, gtt), offered=offered)
+    machine.put("sys/module/ttm/parameters/pages_limit", int(pages_limit * GIB) // 4096)
+    diagnosis = doctor(machine)
+    assert "Vulkan is not bound" in " ".join(diagnosis.gpus[0].notes)
+    assert [finding.remedy.split()[2].rstrip(",") for finding in diagnosis.findings] == remedies
+
+
+@pytest.mark.parametrize(
+    ("cache", "gtt_size", "is_named"), [(31, 48, True), (1, 48, False), (31, 28, False)], ids=["large", "small", "GTT"]
+)
+def test_a_large_zfs_cache_is_named_where_host_ram_is_the_limit(machine, cache, gtt_size, is_named):
+    add_halo(machine, gtt=(26, gtt_size), host=(63, 4))
+    add_zfs(machine, cache)
+    assert sample(machine)[APU].available == min(4, gtt_size - 26) * GIB
+    for text in (launch(machine, 10), " ".join(f"{each.problem} {each.remedy}" for each in doctor(machine).findings)):
+        assert ("ZFS's cache holds 31.0 GiB" in text, "zfs_arc_max" in text) == (is_named, is_named)
+
+
+@pytest.mark.parametrize("power", ["suspended", "suspending", "resuming"])
+def test_a_card_in_runtime_suspend_says_so_and_offers_what_will_be_left_on_waking(machine, power):
+    machine.add_amd(DGPU, 0x744C, 110000, gib(0, 24), gib(10, 32))
+    add_halo(machine)
+    for gpu in (DGPU, APU):
+        machine.set_power(gpu, power)
+    card, apu = sample(machine).values()
+    assert (card.state, card.pressure, card.available, card.vram.used, apu.level) == ("asleep", None, None, None, "ok")
+    assert "asleep" in card.cause and doctor(machine).findings == []
+    assert (launch(machine, 14), launch(machine, 15)) == ({HIP: "0"}, {HIP: "1"})
+
+
+@pytest.mark.parametrize("counter", ["vram_used", "gtt_used", "vram_total"])
+def test_a_sleeping_card_without_its_counter_is_not_taken_for_empty(machine, counter):
+    add_discrete(machine)
+    machine.set_power(DGPU, "suspended")
+    (machine.root / device_folder(DGPU) / f"mem_info_{counter}").unlink()
+    assert "its memory is unknown: it is asleep" in launch(machine, 1)
+
+
+async def test_a_sleeping_cards_figures_set_no_baseline(machine):
+    async def move(power, vram, gtt, state):
+        machine.set_power(DGPU, "suspending")
+        await soon(lambda: monitor.gpus[0].state == "asleep")
+        machine.set_used(DGPU, "vram", vram * GIB)
+        machine.set_used(DGPU, "gtt", gtt * GIB)
+        machine.set_power(DGPU, power)
+        await asyncio.sleep(0.3)
+        await soon(lambda: (monitor.gpus[0].state, monitor.gpus[0].level) == state)
+
+    add_discrete(machine, used=22)
+    settings = vrammon.Settings.from_dict({"interval": "100ms", "thresholds": {"critical": {"for": 0}}})
+    async with vrammon.Monitor(settings, root=machine.root) as monitor:
+        await move("suspended", 0, 22, ("asleep", "unknown"))
+        await move("active", 22, 0, ("active", "critical"))
+        assert monitor.gpus[0].contended is False
+        machine.set_used(DGPU, "vram", 23.5 * GIB)
+        await soon(lambda: monitor.gpus[0].contended)
+
+
+PCI_IDS = """1002  Advanced Micro Devices, Inc. [AMD/ATI]
+# A comment
+\t7448  Navi 31 [Radeon Pro W7900]
+\t\t1002 fe01  A board
+\tfe01  Navi 99 [Radeon RX 9999/9999 XT]
+\tfe02  Navi 98
+10de  NVIDIA Corporation
+\tfe03  Another maker's
+"""
+
+
+@pytest.mark.parametrize(
+    ("device", "revision", "name"),
+    [
+        (0xFE01, "0xc8", "AMD Radeon RX 9999 XT"),
+        (0xFE01, "0xcc", "AMD Radeon RX 9999"),
+        (0xFE01, "0x01", "Radeon RX 9999/9999 XT"),
+        (0xFE02, "0x01", "Navi 98"),
+        (0xFE03, "0x01", "AMD GPU fe03"),
+    ],
+)
+def test_a_radeons_name_comes_from_the_id_lists(machine, device, revision, name):
+    machine.put(pci.RADEON_NAMES, "1.0.0\nFE01,\tC8,\tAMD Radeon RX 9999 XT\nFE01,\tCC,\tAMD Radeon RX 9999")
+    machine.put(pci.PCI_NAMES[1], PCI_IDS)
+    machine.add_amd(DGPU, device, 110000, gib(0, 24), gib(0, 32))
+    machine.put(f"{device_folder(DGPU)}/revision", revision)
+    assert sample(machine)[DGPU].name == name
+
+
+def test_this_systems_own_list_names_a_card_under_another_root(machine):
+    require(Path("/", pci.RADEON_NAMES).exists(), "libdrm's amdgpu.ids")
+    machine.add_amd(DGPU, 0x73BF, 100300, gib(0, 16), gib(0, 32))
+    machine.put(f"{device_folder(DGPU)}/revision", "0xc1")
+    assert sample(machine)[DGPU].name == "AMD Radeon RX 6800 XT"
+
+
+def test_gpus_are_listed_by_vendor_in_the_order_of_their_devices(machine):
+    add_halo(machine)
+    add_discrete(machine, DGPU2)
+    add_discrete(machine, DGPU)
+    NvidiaSmi(machine).add(RTX).add(RTX2)
+    listed = [(gpu.id, *gpu.ordinals) for gpu in sample(machine).values()]
+    assert listed == [(RTX, 0), (RTX2, 1), (APU, 0), (DGPU2, 1), (DGPU, 2)]
 
 
 def test_a_discrete_cards_gtt_does_not_dilute_its_vram(machine):

@@ -1,11 +1,13 @@
 import os
+import shutil
 from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.machines import DGPU, add_discrete, gib
+from tests.machine.asking import sample
+from tests.support.machines import DGPU, DGPU2, add_arc, add_discrete, gib
 from tests.support.standins import Webhook
 from vrammon.machine.drivers import nvidia_output
 from vrammon.machine.drivers.amd import KFD_PROCESSES, Amd
@@ -77,6 +79,38 @@ def test_a_client_counts_once_across_descriptors_and_processes(machine):
     assert held(scan(Files(machine.root))) == {10: Held(2**20)}
 
 
+def share_a_client(machine, pid, name, started=100):
+    machine.add_process(pid, name)
+    machine.put(f"proc/{pid}/stat", f"{pid} ({name}) S 1{' 0' * 17} {started}")
+    machine.put(f"proc/{pid}/fdinfo/5", CLIENT + "drm-resident-vram:\t1536 MiB")
+    machine.link(f"proc/{pid}/fd/5", "/dev/dri/card0")
+
+
+@pytest.mark.parametrize(
+    ("sharers", "owner"),
+    [
+        ({1: "systemd", 800: "systemd-logind", 1900: "gnome-shell"}, 1900),
+        ({1: "systemd", 1900: "Xorg", 5000: "systemd-logind"}, 1900),
+        ({700: "seatd", 1900: "sway", 2000: "forked"}, 1900),
+        ({700: "elogind-daemon", 1900: "kwin_wayland"}, 1900),
+        ({1: "server", 30: "its worker"}, 1),
+        ({1: "systemd", 800: "systemd-logind"}, 1),
+    ],
+)
+def test_a_client_that_is_merely_kept_open_belongs_to_the_process_that_uses_it(machine, sharers, owner):
+    for pid, name in sharers.items():
+        share_a_client(machine, pid, name)
+    scanner = scanner_of(Files(machine.root))
+    assert held(scanner(thorough=True)) == held(scanner(thorough=False)) == {owner: Held(1536 * 2**20)}
+
+
+def test_a_child_with_a_lower_pid_does_not_have_its_parents_memory_counted_twice(machine):
+    share_a_client(machine, 32000, "trainer", started=100)
+    share_a_client(machine, 400, "data loader", started=200)
+    machine.put(f"{KFD_PROCESSES}/32000/vram_1001", GIB)
+    assert held(scan(Files(machine.root))) == {32000: Held(1536 * 2**20)}
+
+
 def test_kfd_fills_in_only_where_fdinfo_is_denied(machine):
     for pid in (10, 11, 12):
         machine.add_process(pid, "rocm", {DGPU: gib(2, 0)})
@@ -85,12 +119,36 @@ def test_kfd_fills_in_only_where_fdinfo_is_denied(machine):
     assert (held(found), found.denied) == ({10: Held(2 * GIB), 11: Held(2 * GIB), 12: Held(GIB)}, 1)
 
 
-def test_intels_xe_is_not_woken_by_reading_its_fdinfo(machine):
-    machine.add_process(10, "desktop", {DGPU: gib(1, 0)})
-    machine.link("sys/class/drm/renderD128/device/driver", "../xe")
-    files = Guarded(machine.root)
-    scan(files)
+def open_arc(machine, pid, node):
+    machine.add_process(pid, "sycl")
+    lines = ["drm-resident-gtt:\t64 MiB", "drm-total-vram0:\t9 GiB", "drm-resident-vram0:\t2097152 KiB"]
+    client = [f"drm-driver:\txe\ndrm-pdev:\t{DGPU2}\ndrm-client-id:\t7", *lines, "drm-total-cycles-rcs:\t765"]
+    machine.put(f"proc/{pid}/fdinfo/9", "\n".join(client))
+    machine.link(f"proc/{pid}/fd/9", f"/dev/dri/{node}")
+
+
+@pytest.mark.parametrize("denied", [[], ["proc/10/fd"]], ids=["with fd", "with CAP_SYS_PTRACE alone"])
+@pytest.mark.parametrize("has_class", [True, False])
+def test_an_arcs_holders_come_from_fdinfo_which_is_left_unread_while_it_sleeps(machine, denied, has_class):
+    open_arc(machine, 10, add_arc(machine, DGPU2, used=3))
+    if not has_class:
+        shutil.rmtree(machine.root / "sys/class/drm")
+    files = Guarded(machine.root, *denied)
+    scanner = scanner_of(files)
+    assert [(each.pid, each.held) for each in scanner(thorough=True).processes] == [(10, {DGPU2: Held(2 * GIB)})]
+    machine.set_power(DGPU2, "suspended")
+    files.reads.clear()
+    assert scanner(thorough=False).processes == scanner(thorough=True).processes == ()
     assert not [path for path in files.reads if "fdinfo" in path]
+
+
+@pytest.mark.parametrize("gpu", [DGPU2, "0000:00:02.0"], ids=["a card", "an integrated GPU"])
+def test_a_sleeping_xe_leaves_a_radeons_holders_known(machine, gpu):
+    open_arc(machine, 10, add_arc(machine, gpu))
+    machine.add_process(10, "both", {DGPU: gib(1, 0)})
+    machine.set_power(gpu, "suspended")
+    files = Guarded(machine.root)
+    assert held(scan(files)) == {10: Held(GIB)} and "proc/10/fdinfo/9" not in files.reads
 
 
 def test_a_quick_scan_looks_only_at_holders_and_newcomers(machine):
@@ -119,6 +177,28 @@ def test_a_holders_unit_or_container_is_named(machine, cgroup, unit, container):
     machine.add_process(10, "a) b (c", cgroup=cgroup)
     process = Identities(Files(machine.root)).describe(10)
     assert (process.name, process.unit, process.container) == ("a) b (c", unit, container)
+
+
+POD = "0c1d2e3f-aaaa-4bbb-8ccc-0123456789ab"
+POD_SLICE = f"kubepods-burstable-pod{POD.replace('-', '_')}.slice"
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "pod"),
+    [
+        (f"/kubepods.slice/kubepods-burstable.slice/{POD_SLICE}/cri-containerd-{'cd' * 32}.scope", POD),
+        (f"/../../{POD_SLICE}/crio-{'cd' * 32}.scope", POD),
+        (f"/system.slice/containerd.service/{POD_SLICE}:cri-containerd:{'cd' * 32}", POD),
+        (f"/kubepods/besteffort/pod{POD}/{'cd' * 32}", POD),
+        (f"/kubepods/pod{'ef' * 16}/{'cd' * 32}", "ef" * 16),
+        (f"/machine.slice/machine-libpod_pod_{'ab' * 32}.slice/libpod-{'cd' * 32}.scope/container", None),
+    ],
+    ids=["systemd", "from another pod", "containerd's own", "cgroupfs", "static", "podman"],
+)
+def test_a_holder_shows_its_pod(machine, cgroup, pod):
+    machine.add_process(10, "trainer", {DGPU: gib(1, 0)}, cgroup=cgroup)
+    (holder,) = sample(machine)[DGPU].holders
+    assert (holder.pod, holder.container, holder.unit) == (pod, "cd" * 6, None)
 
 
 @pytest.mark.parametrize(

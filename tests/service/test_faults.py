@@ -78,23 +78,23 @@ def test_a_read_that_never_returns_does_not_block_the_stop(card, on_fuse):
 
 def test_a_gpu_that_appears_is_rebound_and_is_unplugged(product, machine, card):
     def states():
-        return [gpu["state"] for gpu in daemon.status()["gpus"]]
+        return {gpu["id"]: (gpu["state"], gpu["lost"]) for gpu in daemon.status()["gpus"]}
 
+    here, gone, rebound = ("active", False), ("unreadable", True), Card(machine, "0000:0b:00.0").id
     daemon = product.start(quick())
     add_discrete(machine, DGPU2)
-    eventually(lambda: states() == ["active", "active"])
-    machine.bind(DGPU2, "vfio-pci")
-    eventually(lambda: states() == ["active", "unreadable"] and daemon.gpu(DGPU2)["lost"])
-    machine.bind(DGPU2, "amdgpu")
-    eventually(lambda: states() == ["active", "active"])
+    machine.bind(rebound, "vfio-pci")
+    eventually(lambda: states() == {DGPU: here, rebound: gone, DGPU2: here})
+    machine.bind(rebound, "amdgpu")
     shutil.rmtree(machine.root / device_folder(DGPU2))
+    eventually(lambda: states() == {DGPU: here, rebound: here, DGPU2: gone})
     daemon.wait_for("GPU is gone", 2)
-    assert daemon.metric("vrammon_gpu_lost", gpu=DGPU2) == 1 and states() == ["active", "unreadable"]
+    assert daemon.metric("vrammon_gpu_lost", gpu=DGPU2) == 1
     assert daemon.metric("vrammon_pressure_ratio", gpu=DGPU2) is None
     assert [each["event"] for each in product.json("history", "--all")["events"]].count("gpu_lost") == 2
 
     daemon.process.send_signal(signal.SIGHUP)
-    eventually(lambda: states() == ["active"])
+    eventually(lambda: states() == {DGPU: here, rebound: here})
     assert DGPU2 not in daemon.get("/metrics")[1]
 
 
@@ -117,16 +117,17 @@ def test_nvidia_smi_dying_hanging_printing_garbage_or_missing(product, machine, 
     smi = NvidiaSmi(machine).add()
     daemon = product.start(quick(), PATH=str(smi.folder))
     eventually(lambda: daemon.gpu(RTX)["level"] == "ok")
+    first, _ = smi.calls("--loop-ms")[0]
     if mode:
         smi.behave(mode)
     else:
         (smi.folder / "nvidia-smi").unlink()
-        os.kill(smi.calls("--loop-ms")[0][0], signal.SIGKILL)
+        os.kill(first, signal.SIGKILL)
     eventually(lambda: cause in (daemon.gpu(RTX)["cause"] or ""))
     assert_blind_to(daemon, RTX, card, "nvidia-smi")
     daemon.wait_for_samples(20)
     streams = smi.calls("--loop-ms")
-    assert len(streams) <= 4 and sum(is_running(pid) for pid, _ in streams) <= 1
+    assert len(streams) <= 4 and sum(is_running(pid) for pid, _ in streams) <= 1 and not is_running(first)
     smi.behave("fine")
     smi.install()
     assert_recovers(daemon, RTX)

@@ -20,6 +20,9 @@ def no_gpu(exam: Examination) -> Iterator[Finding]:
     if not exam.view.cards and not any(other_drivers(exam)) and not exam.settings.gpus:
         remedy = "Load the GPU's driver; in a container, make /sys visible. `vrammon demo` needs no GPU."
         yield Finding("this machine", "No GPU that can be measured is bound to amdgpu, nvidia or xe.", remedy)
+    elif exam.view.measures and all(gpu.card.withheld for gpu in exam.view.measures):
+        remedy = "Give it one: `--gpus all` for Docker, NVIDIA's runtime class for a pod, `--gres=gpu:1` for Slurm."
+        yield Finding("this container or job", "It was given none of the machine's GPUs.", remedy)
 
 
 def unmeasured_gpus(exam: Examination) -> Iterator[Finding]:
@@ -57,12 +60,14 @@ def gtt_sizes(exam: Examination) -> Iterator[Finding]:
             )
         raise_limit = f"Boot with ttm.pages_limit={size // PAGE_BYTES}, or lower amdgpu.gttsize to match."
         offered = gpu.card.offered
+        if gpu.limit == "vram":  # ROCm is not in GTT
+            continue
         if ttm_limit and ttm_limit < ROUNDING * size:
             problem = (
                 f"ttm.pages_limit allows {size_text(ttm_limit)} of its {size_text(size)} of GTT; ROCm stops there."
             )
             yield Finding(gpu.card.id, problem, raise_limit)
-        elif gpu.limit != "vram" and offered and offered < ROUNDING * min(size, exam.host.total if exam.host else size):
+        elif offered and offered < ROUNDING * min(size, exam.host.total if exam.host else size):
             problem = f"KFD's pool offers ROCm {size_text(offered)} of its {size_text(size)} of GTT."
             yield Finding(gpu.card.id, problem, raise_limit)
 

@@ -18,7 +18,7 @@ from vrammon.servers.adapter import Program
 from vrammon.values.hardware import Process
 
 MAX_ANCESTORS = 6
-CONTAINER = re.compile(r"(?:^|[/-])([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?(?:/|$)|/lxc\.payload\.([^/]+)")
+CONTAINER = re.compile(r"(?:^|[/:-])([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?(?:/|$)|/lxc\.payload\.([^/]+)")
 UNIT = re.compile(r"(?<=/)[^/\n]+\.(?:service|scope)(?=/|$)", re.MULTILINE)
 POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 UID = re.compile(r"^Uid:\s+([0-9]{1,10})", re.MULTILINE)

@@ -68,7 +68,8 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def is_asleep(files: Files, address: str) -> bool:
-    return files.text(f"{DEVICES}/{address}/power/runtime_status") in ("suspended", "suspending")
+    """On its way down or up, its counters are already, or still, those of a card that sleeps."""
+    return files.text(f"{DEVICES}/{address}/power/runtime_status") in ("suspended", "suspending", "resuming")
 
 
 def may_sleep(files: Files, address: str) -> bool:

@@ -1,6 +1,6 @@
 """Which processes hold GPU memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -14,6 +14,7 @@ from vrammon.values.hardware import Card, Held, Process
 
 YOUNG_SCANS = 3  # a new process may open the GPU a little after it starts
 KEEPERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")  # they keep a compositor's descriptor
+ANY = "*"  # in place of the nodes of a card that sysfs shows none for
 
 
 class Scan(NamedTuple):
@@ -52,37 +53,42 @@ class Scanner:
         self._young |= dict.fromkeys(newcomers, YOUNG_SCANS)
         names = present if thorough else (self._holders | self._young.keys()) & present
         self._seen, self._holders, self._denied = present, set(), (self._denied & present) - names
-        if thorough:
-            self._wakeful_nodes = self._find_wakeful_nodes()
-        asleep = {node for node, gpu in self._wakeful_nodes.items() if not gpu or pci.is_asleep(self._files, gpu)}
-        asleep |= {card.id for card in cards.values() if self._would_wake(card)}
+        off_limits = self._nodes_that_would_wake(cards.values(), thorough)
 
         # Descriptors that were duplicated, inherited or passed on are one client.
-        clients: dict[tuple[str, str], tuple[int, Client]] = {}
-        for pid in sorted(filter(None, map(whole_number, names))):
-            for client in self._clients(pid, asleep):
+        clients: dict[tuple[str, str], dict[int, Client]] = {}
+        for pid in filter(None, map(whole_number, names)):
+            for client in self._clients(pid, off_limits):
                 self._holders.add(str(pid))
-                identity = client.gpu, client.id or f"pid {pid}"
-                if client.gpu in cards and (identity not in clients or self._only_keeps(clients[identity][0], pid)):
-                    clients[identity] = pid, client
+                if client.gpu in cards:
+                    clients.setdefault((client.gpu, client.id or f"pid {pid}"), {})[pid] = client
         holdings: Holdings = {}
-        for pid, client in clients.values():
-            held = self._drivers[cards[client.gpu].vendor].held_by(client)
+        for (gpu, _), sharers in clients.items():
+            pid = min(sharers, key=self._claim) if len(sharers) > 1 else next(iter(sharers))
+            held = self._drivers[cards[gpu].vendor].held_by(sharers[pid])
             if held and (held.vram or held.gtt):
-                before = holdings.setdefault(pid, {}).get(client.gpu, Held(0))
-                holdings[pid][client.gpu] = Held((before.vram or 0) + (held.vram or 0), before.gtt + held.gtt)
+                before = holdings.setdefault(pid, {}).get(gpu, Held(0))
+                holdings[pid][gpu] = Held((before.vram or 0) + (held.vram or 0), before.gtt + held.gtt)
         return holdings
 
-    def _only_keeps(self, first: int, second: int) -> bool:
-        return first != second and self._files.text(f"proc/{first}/comm") in KEEPERS
+    def _claim(self, pid: int) -> tuple[bool, int, int]:
+        """A client is the oldest process's that uses it. Pids wrap round, so a child's may be the lower."""
+        return self._files.text(f"proc/{pid}/comm") in KEEPERS, started_at(self._files, pid) or 0, pid
 
-    def _would_wake(self, card: Card) -> bool:
-        return self._drivers[card.vendor].fdinfo_wakes_it and pci.is_asleep(self._files, card.id)
+    def _nodes_that_would_wake(self, cards: Iterable[Card], thorough: bool) -> set[str]:
+        wakeful = {card.id for card in cards if self._drivers[card.vendor].fdinfo_wakes_it}
+        if thorough or wakeful.difference(self._wakeful_nodes.values()):
+            self._wakeful_nodes = self._find_wakeful_nodes()
+        nodes = [
+            *self._wakeful_nodes.items(),
+            *((ANY, gpu) for gpu in wakeful.difference(self._wakeful_nodes.values())),
+        ]
+        return {node for node, gpu in nodes if not gpu or pci.is_asleep(self._files, gpu)}
 
-    def _clients(self, pid: int, asleep: set[str]) -> list[Client]:
+    def _clients(self, pid: int, off_limits: set[str]) -> list[Client]:
         clients = []
         try:
-            for fd in self._drm_descriptors(pid, asleep):
+            for fd in self._drm_descriptors(pid, off_limits):
                 try:
                     clients.append(parse_client(self._files.read(f"proc/{pid}/fdinfo/{fd}")))
                 except FileNotFoundError:
@@ -93,20 +99,20 @@ class Scanner:
             pass  # it has ended
         return list(filter(None, clients))
 
-    def _drm_descriptors(self, pid: int, asleep: set[str]) -> list[str]:
+    def _drm_descriptors(self, pid: int, off_limits: set[str]) -> list[str]:
         try:
             descriptors = self._files.names(f"proc/{pid}/fd")
         except OSError:
             # CAP_SYS_PTRACE opens fdinfo/ but not fd/, so every descriptor has to be read, whichever card's it is.
             every = self._files.names(f"proc/{pid}/fdinfo")
-            return [] if asleep else every
+            return [] if off_limits else every
         found = []
         for fd in descriptors:
             try:
                 target = self._files.link(f"proc/{pid}/fd/{fd}")
             except FileNotFoundError:
                 continue
-            if "/dri/" in target and target.rpartition("/")[2] not in asleep:
+            if "/dri/" in target and off_limits.isdisjoint((ANY, target.rpartition("/")[2])):
                 found.append(fd)
         return found
 

@@ -36,13 +36,13 @@ class Run(ABC):
 
 class Child(Run):
     def __init__(self, argv: Sequence[str]) -> None:
-        from subprocess import DEVNULL, PIPE, Popen
+        from subprocess import DEVNULL, PIPE, STDOUT, Popen
 
         from vrammon.plumbing.environment import child_options
 
         self._name = argv[0]
         try:
-            self._process = Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL, **child_options())
+            self._process = Popen(argv, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, **child_options())
             self.is_over = False
         except OSError as error:
             self.began, self.problem = False, f"cannot start {self._name}: {error.strerror}"
@@ -55,9 +55,11 @@ class Child(Run):
             self.is_over = True
 
     def lines(self, patience_s: Callable[[], float]) -> Iterator[str]:
-        output = self._process.stdout if self.began else None
-        rest, second, count = b"", 0, 0
-        while output and patience_s() > 0 and select.select([output], [], [], max(0, patience_s()))[0]:
+        if not self.began or not (output := self._process.stdout):
+            return
+        rest, second, count, pipe = b"", 0, 0, select.poll()  # select() fails from descriptor 1024 on
+        pipe.register(output, select.POLLIN)
+        while patience_s() > 0 and pipe.poll(1000 * max(0, patience_s())):
             chunk = os.read(output.fileno(), 65536)
             *lines, rest = (rest + (chunk or b"\n")).split(b"\n")
             now = int(time.monotonic())

@@ -1,6 +1,6 @@
 """From counters to pressure, available bytes and what limits them. docs/pressure.md has the reasoning."""
 
-from typing import Any
+from typing import Any, Literal
 
 from vrammon.settings.schema import Settings, overrides_for
 from vrammon.values.hardware import Card, Host, Measure, Pool, Reading
@@ -11,7 +11,8 @@ NO_HOST = "/proc/meminfo cannot be read"
 ASLEEP = "it is asleep, and its memory has been moved out until it wakes"
 # Use is counted before it is checked, so it can pass the size for a moment, GTT's most of all (amdgpu_gtt_mgr.c).
 MOST_VRAM, MOST_GTT = 1.1, 1.5
-ROUNDING = 0.1  # how far the size that KFD offers may be from a pool's, and still mean that pool
+ROUNDING = 0.01  # how far the size that KFD offers may be from the carve-out's, and still mean that pool
+MOST_OFFERED = 1.1  # of the larger pool; a size beyond that says nothing about either
 
 
 def measure(reading: Reading, host: Host | None, settings: Settings) -> Measure:
@@ -22,9 +23,8 @@ def measure(reading: Reading, host: Host | None, settings: Settings) -> Measure:
             cause = (
                 cause or f"its {name} counter reads {size_text(read.used)} of {size_text(read.size)}, which cannot be"
             )
-    if state == "asleep" and vram and vram.size:
-        returning = (vram.used or 0) + (gtt.used or 0 if gtt else 0)
-        figures = {"pool": vram.size, "available_on_waking": max(0, vram.size - returning)}
+    if state == "asleep" and vram:
+        figures = _asleep(vram, gtt)
         vram, gtt, cause = Pool(None, vram.size), None, ASLEEP
     elif state == "active" and (vram or not cause):
         if card.unified is None:
@@ -79,6 +79,24 @@ def _discrete(vram: Pool | None) -> Figures:
     return _in_vram(vram.used, vram.size) | {"used": vram.used}
 
 
+def _asleep(vram: Pool, gtt: Pool | None) -> Figures:
+    """What it has moved out to GTT comes back."""
+    in_gtt = gtt.used if gtt else 0
+    if not vram.size or vram.used is None or in_gtt is None:
+        return {}
+    return {"pool": vram.size, "available_on_waking": max(0, vram.size - vram.used - in_gtt)}
+
+
+def _offered_pool(offered: int | None, vram_size: int, gtt_size: int) -> Literal["vram", "gtt"] | None:
+    """The pool that KFD's size means. GTT may be offered only in part, and the carve-out never is."""
+    if not offered or offered > MOST_OFFERED * max(vram_size, gtt_size):
+        return None
+    from_vram, from_gtt = abs(offered - vram_size), abs(offered - gtt_size)
+    if from_vram > ROUNDING * vram_size or from_gtt < from_vram:
+        return "gtt"
+    return "vram" if from_vram < from_gtt else None
+
+
 def _host_memory(host: Host, settings: Settings) -> Figures:
     left = min(host.total, host_left(host, settings))
     used = host.total - left
@@ -90,10 +108,8 @@ def _apu(card: Card, vram: Pool | None, gtt: Pool, host: Host | None, settings: 
     if not vram or vram.used is None or vram.size is None or gtt.used is None or not gtt.size:
         return {}
     pool, gtt_end = overrides_for(settings, card.id).pool, gtt.size
-    offered = card.offered if pool is None and settings.pressure == "auto" else None
-    if offered and offered <= (1 + ROUNDING) * max(vram.size, gtt.size) and vram.size != gtt.size:
-        is_carve_out = abs(offered - vram.size) < min(ROUNDING * vram.size, abs(offered - gtt.size))
-        pool, gtt_end = "vram" if is_carve_out else "gtt", min(gtt.size, offered)
+    if pool is None and settings.pressure == "auto" and (pool := _offered_pool(card.offered, vram.size, gtt.size)):
+        gtt_end = min(gtt.size, card.offered or 0)
     # Where KFD is silent: the kernel's rule; and kernels 6.10 to 6.14 use GTT however large the carve-out is.
     works_in_gtt = vram.size < gtt.size or (gtt.used > gtt.size / 2 and gtt.used > vram.used)
     figures: Figures = {}

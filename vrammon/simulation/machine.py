@@ -48,15 +48,29 @@ class SimulatedMachine:
         self.link(f"sys/bus/pci/drivers/{driver}/{gpu}", f"../../devices/{gpu}")
 
     def add_amd(
-        self, gpu: str, device: int, gfx: int | None, vram: Usage | None, gtt: Usage, partitions: int = 1
+        self,
+        gpu: str,
+        device: int,
+        gfx: int | None,
+        vram: Usage | None,
+        gtt: Usage,
+        partitions: int = 1,
+        offered: float | None = None,
     ) -> None:
+        """`offered` is the size that KFD gives for each partition."""
         for pool, usage in (("vram", vram), ("gtt", gtt)):
             if usage:
                 self.put(f"{device_folder(gpu)}/mem_info_{pool}_total", int(usage[1]))
                 self.set_used(gpu, pool, usage[0])
         for partition in range(partitions if gfx else 0):
             self._add_kfd_node(gpu, device, gfx or 0, partition, partitions)
+            if offered:
+                self.put(f"{KFD_NODES}/{self._nodes}/mem_banks/0/properties", f"size_in_bytes {int(offered)}")
         self.add_function(gpu, 0x1002, device, "amdgpu")
+
+    def set_power(self, gpu: str, status: str) -> None:
+        self.put(f"{device_folder(gpu)}/power/control", "auto")
+        self.put(f"{device_folder(gpu)}/power/runtime_status", status)
 
     def set_used(self, gpu: str, pool: str, size: float) -> None:
         self.put(f"{device_folder(gpu)}/mem_info_{pool}_used", int(size))

@@ -24,6 +24,7 @@ class Partition(Struct, frozen=True):
     shares: int = 1  # how many such partitions divide the card
     size: int | None = None
     permitted: bool = True  # this user may open its device nodes
+    by_address: int | None = None  # its ordinal in PCI order, for a runtime that can be told to use that
 
 
 class Card(Struct, frozen=True, kw_only=True):
@@ -32,6 +33,7 @@ class Card(Struct, frozen=True, kw_only=True):
     id: str
     vendor: Vendor
     name: str
+    device: int = 0  # its PCI id, which cards of one model share
     gfx: str | None = None
     unified: bool | None = None
     evidence: str = ""  # how `unified` was settled

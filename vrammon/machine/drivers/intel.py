@@ -8,12 +8,13 @@ from vrammon.machine import pci
 from vrammon.machine.drivers import masks
 from vrammon.machine.drivers.driver import Driver, Environment
 from vrammon.machine.fdinfo import Client
+from vrammon.machine.files import whole_number
 from vrammon.machine.pci import Function
 from vrammon.values.hardware import Card, Held, Measure, Partition, Pool, Reading
 from vrammon.values.launches import Device
 
-AFFINITY = "ZE_AFFINITY_MASK"
-INTEGRATED = "0000:00:02.0"
+AFFINITY, PCI_ORDER = "ZE_AFFINITY_MASK", "ZE_ENABLE_PCI_ID_DEVICE_ORDER"
+INTEGRATED = "0000:00:02."  # with its virtual functions
 
 
 class Intel(Driver):
@@ -22,15 +23,20 @@ class Intel(Driver):
 
     @classmethod
     def claims(cls, function: Function) -> bool:
-        return super().claims(function) and function.address != INTEGRATED
+        return super().claims(function) and not function.address.startswith(INTEGRATED)
 
     @classmethod
     def why_unclaimed(cls, function: Function) -> tuple[str, str] | None:
         problem = f"Intel's cards show their memory only on xe, and this one is on {function.driver or 'no driver'}."
-        return None if function.address == INTEGRATED else (problem, "Bind it to xe.")
+        return None if function.address.startswith(INTEGRATED) else (problem, "Bind it to xe.")
 
     def cards(self, functions: Sequence[Function]) -> list[Card]:
-        """Level Zero numbers the discrete cards first, by address."""
+        """Level Zero numbers the discrete cards first, by address, and those on i915 too."""
+        by_address = [each.address for each in pci.display_functions(self.files) if self._is_in_level_zero(each)]
+        partitions = {
+            gpu: (Partition(ordinal, by_address=by_address.index(gpu)),)
+            for ordinal, gpu in enumerate(gpu for gpu in by_address if not gpu.startswith(INTEGRATED))
+        }
         return [
             Card(
                 id=function.address,
@@ -38,11 +44,15 @@ class Intel(Driver):
                 name=pci.product_name(self.files, function) or f"Intel GPU {function.device:04x}",
                 unified=False,
                 evidence="it is a card of its own, on the xe driver",
-                partitions=(Partition(place),),
+                partitions=partitions.get(function.address, ()),
                 has_drm_clients=True,
             )
-            for place, function in enumerate(functions)
+            for function in functions
         ]
+
+    def _is_in_level_zero(self, function: Function) -> bool:
+        nodes = (node for node in self.files.listing(f"{pci.DEVICES}/{function.address}/drm") if "render" in node)
+        return function.driver in ("xe", "i915") and all(self.files.exists(f"dev/dri/{node}") for node in nodes)
 
     def read(self, card: Card) -> Reading:
         # Only the true root has dmem.capacity. In a container's cgroup, dmem.current is that container's alone.
@@ -64,9 +74,14 @@ class Intel(Driver):
     @staticmethod
     def visible(cards: Sequence[Card], environment: Environment) -> list[Device]:
         """The mask filters without reordering, skips what is out of range, and hides nothing when it is empty."""
-        slots, mask = masks.slots_of(cards), environment.get(AFFINITY, "").strip()
-        named = {item.strip().partition(".")[0] for item in mask.split(",")}
-        return masks.devices_at(slots, (place for place in range(len(slots)) if not mask or str(place) in named))
+        mask, devices = environment.get(AFFINITY, "").strip(), []
+        named = {whole_number(item.strip().partition(".")[0]) for item in mask.split(",")}
+        for card, part in masks.slots_of(cards):
+            number = (part.by_address or 0) if environment.get(PCI_ORDER) == "1" else part.ordinal
+            if not mask or number in named:
+                index = len(named.intersection(range(number))) if mask else number
+                devices.append(Device(gpu=card.id, vendor=card.vendor, index=index, mask_index=number))
+        return devices
 
     @staticmethod
     def mask(devices: Sequence[Device], every_card: Sequence[Card], environment: Environment) -> dict[str, str]:
