@@ -19,12 +19,52 @@ groups:
           description: "`vrammon history` has its receipt."
 
       - alert: VrammonGpuUnreadable
-        expr: vrammon_gpu_state{state="unreadable"} == 1
+        expr: vrammon_gpu_state{state="unreadable"} == 1 unless ignoring (state) vrammon_gpu_lost == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} cannot be read"
           description: "`vrammon doctor` gives the cause."
+
+      - alert: VrammonGpuLost
+        expr: vrammon_gpu_lost == 1
+        # A driver that is being rebound is back sooner.
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has gone"
+          description: "See `vrammon doctor` and `dmesg`. If it was taken out on purpose, reload vrammon."
+
+      - alert: VrammonModelSpilled
+        expr: vrammon_spilled_bytes > 0
+        # By then, one that could have been healed has been.
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.server }} on {{ $labels.instance }} has {{ $value | humanize1024 }}B of models on the CPU"
+          description: "They answer slowly. `vrammon status` says who holds the GPU."
+
+      - alert: VrammonLoadsFailing
+        expr: increase(vrammon_load_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A load or a job failed in {{ $labels.server }} on {{ $labels.instance }}"
+          description: "`vrammon history --all` names it."
+
+      - alert: VrammonGateDown
+        expr: vrammon_gate_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The gate of {{ $labels.server }} on {{ $labels.instance }} is not listening"
+          description: "Its clients cannot reach the server. `vrammon status` gives the cause."
+
+      - alert: VrammonGateRefusing
+        expr: increase(vrammon_gate_requests_total{outcome="expired"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.server }} on {{ $labels.instance }} waited for a GPU in vain"
+          description: "`vrammon history --all` says who had it."
 
       - alert: VrammonServerDown
         expr: vrammon_server_up == 0
@@ -34,6 +74,14 @@ groups:
           summary: "Server {{ $labels.server }} on {{ $labels.instance }} is down, so its models cannot be evicted"
           description: "`vrammon status` gives the cause."
 
+      - alert: VrammonConfigRefused
+        expr: vrammon_config_last_reload_successful == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "vrammon on {{ $labels.instance }} refused its new configuration, and runs with the old one"
+          description: "It will not start with that file. `vrammon check-config` names the fault."
+
       - alert: VrammonStalled
         # Compared with its own past, so that clocks which disagree raise nothing. `interval` is at most 5 minutes.
         expr: vrammon_last_sample_timestamp_seconds == vrammon_last_sample_timestamp_seconds offset 1m
@@ -41,7 +89,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "vrammon on {{ $labels.instance }} answers, but has stopped reading its GPUs"
-          description: "See `journalctl -u vrammon`."
+          description: "See its log: `journalctl -u vrammon`, or its pod's."
 
       - alert: VrammonDown
         expr: up{job="vrammon"} == 0
@@ -49,4 +97,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "vrammon on {{ $labels.instance }} does not answer"
-          description: "See `systemctl status vrammon`."
+          description: "Its gates are down too. See `systemctl status vrammon`, or its pod."
