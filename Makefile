@@ -1,20 +1,34 @@
 PYTHON ?= python3
-PREFIX ?= /usr/local
 DESTDIR ?=
+IS_ROOT := $(filter 0,$(shell id -u))
+# Root and packagers install for the system, and anyone else for themselves.
+FOR_SYSTEM := $(IS_ROOT)$(DESTDIR)
+PREFIX ?= $(if $(FOR_SYSTEM),/usr/local,$(HOME)/.local)
 # The service cannot see into home directories, so it prefers the system's Python to one from pyenv or conda.
 SERVICE_PYTHON ?= $(shell /usr/bin/python3 -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' \
 	2>/dev/null && echo /usr/bin/python3 || echo $(PYTHON))
+# The tests mostly wait, so each core gets three workers.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores > 4 ? 12 : 3 * cores)))
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
+SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes
+
 HOME_DIR := $(PREFIX)/lib/vrammon
+DRAFT := $(DESTDIR)$(HOME_DIR).new
+COMMAND := $(PREFIX)/bin/vrammon
+SHARE := $(DESTDIR)$(PREFIX)/share
 UNIT := $(DESTDIR)$(PREFIX)/lib/systemd/system/vrammon.service
 USERS := $(DESTDIR)$(PREFIX)/lib/sysusers.d/vrammon.conf
-SHARE := $(DESTDIR)$(PREFIX)/share/vrammon
 CONFIG := $(DESTDIR)/etc/vrammon/vrammon.yaml
-LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && [ -d /run/systemd/system ]
+SETUPS_UNIT := $(if $(FOR_SYSTEM),$(DESTDIR)/etc/systemd/system,$(or $(XDG_CONFIG_HOME),$(HOME)/.config)/systemd/user)/vrammon.service
+SYSTEMCTL := systemctl$(if $(FOR_SYSTEM),, --user)
+LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 2>&1
+RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
 
-.PHONY: run demo test lint bench lock install uninstall
+.PHONY: run demo setup install install-program install-service uninstall deb \
+	test $(SHIPPING_TESTS) test-oldest test-gpu lint bench lock
 
 run: .venv/.runtime
 	@exec $(BIN)/vrammon run $(ARGS)
@@ -22,8 +36,61 @@ run: .venv/.runtime
 demo: .venv/.runtime
 	@exec $(BIN)/vrammon demo $(ARGS)
 
+# The service runs an installed copy, so that it outlives the clone and a pull changes nothing under it.
+setup: install
+	@exec "$(COMMAND)" setup $(ARGS)
+
+install: install-program $(if $(FOR_SYSTEM),install-service)
+	@if $(LIVE_SYSTEMD); then $(if $(FOR_SYSTEM),systemd-sysusers "$(USERS)" &&) $(SYSTEMCTL) daemon-reload && \
+		if $(RUNS_THIS_COPY); then $(SYSTEMCTL) try-restart vrammon; fi; fi
+	@echo "Installed $(COMMAND).$(if $(filter setup,$(MAKECMDGOALS)),, Start it with: $(if $(FOR_SYSTEM),sudo )vrammon setup)"
+	@$(if $(FOR_SYSTEM)$(findstring :$(PREFIX)/bin:,:$(PATH):),,echo "Add $(PREFIX)/bin to your PATH.")
+
+# It is built beside the last copy, which a failed download therefore leaves working.
+install-program:
+	umask 022 && $(SERVICE_PYTHON) -m venv --clear "$(DRAFT)"
+	umask 022 && "$(DRAFT)/bin/python" $(PIP) . || { rm -rf "$(DRAFT)"; exit 1; }
+	umask 022 && "$(DRAFT)/bin/python" -I config/shell_help.py "$(SHARE)"
+	find "$(DRAFT)/bin" -type f -delete
+	rm -rf "$(DESTDIR)$(HOME_DIR)" && mv "$(DRAFT)" "$(DESTDIR)$(HOME_DIR)"
+	install -D -m 755 /dev/null "$(DESTDIR)$(COMMAND)"
+	printf '#!%s/bin/python -I\nfrom vrammon.cli import main\n\nmain()\n' "$(HOME_DIR)" > "$(DESTDIR)$(COMMAND)"
+
+install-service:
+	install -D -m 644 systemd/vrammon.service "$(UNIT)"
+	sed -i 's|/usr/local|$(PREFIX)|g' "$(UNIT)"
+	install -D -m 644 systemd/vrammon.sysusers "$(USERS)"
+	install -D -m 644 systemd/holders.conf "$(SHARE)/vrammon/holders.conf"
+	[ -e "$(CONFIG)" ] || [ -L "$(CONFIG)" ] || install -D -m 644 config/vrammon.yaml "$(CONFIG)"
+
+uninstall:
+	@if $(LIVE_SYSTEMD) && $(RUNS_THIS_COPY); then $(SYSTEMCTL) disable --now vrammon; fi
+	@if grep -qs '^# Written by `vrammon setup`' "$(SETUPS_UNIT)" && grep -qF "ExecStart=$(COMMAND) " "$(SETUPS_UNIT)"; \
+		then rm "$(SETUPS_UNIT)"; fi
+	rm -rf "$(DESTDIR)$(HOME_DIR)" "$(SHARE)/vrammon"
+	rm -f "$(DESTDIR)$(COMMAND)" "$(UNIT)" "$(USERS)" "$(SHARE)/man/man1/vrammon.1" "$(SHARE)/zsh/site-functions/_vrammon" \
+		"$(SHARE)/bash-completion/completions/vrammon" "$(SHARE)/fish/vendor_completions.d/vrammon.fish"
+	@$(if $(FOR_SYSTEM),if cmp -s config/vrammon.yaml "$(CONFIG)"; then rm "$(CONFIG)"; elif [ -e "$(CONFIG)" ]; then echo "Kept $(CONFIG)"; fi)
+	@if $(LIVE_SYSTEMD); then $(SYSTEMCTL) daemon-reload; fi
+	@echo "Removed. $(if $(FOR_SYSTEM),The history in /var/lib/vrammon and the vrammon user stay,Your configuration and history stay)."
+
+DIST ?= dist
+deb:
+	sh config/debian/build.sh "$(DIST)"
+
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+# These build and install the program, and most need root to make namespaces of their own.
+$(SHIPPING_TESTS): test-%: .venv/.dev
+	$(BIN)/python -m pytest -m shipping tests/ship/test_$*.py $(ARGS)
+
+# The commands, the daemon, its gates and its hooks, with every dependency at the lowest version that is allowed.
+test-oldest: .venv/oldest/.dev
+	.venv/oldest/bin/python $(PYTEST) tests/cli tests/gate tests/hooks tests/settings tests/service/test_daemon.py $(ARGS)
+
+test-gpu: .venv/.runtime
+	@exec $(BIN)/python -m tests.gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,6 +105,9 @@ lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
 		pyproject.toml --output-file requirements.lock
 
+config/kubernetes/monitoring/rules.yaml: config/prometheus/alerts.yml
+	{ sed '/^spec:/q' $@; sed 's/^./  &/' $<; } > $@.new && mv $@.new $@
+
 .venv/.runtime: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) --editable .
@@ -47,24 +117,11 @@ lock:
 	$(BIN)/python $(PIP) --editable '.[dev]'
 	@touch $@
 
-install:
-	umask 022 && $(SERVICE_PYTHON) -m venv --clear "$(DESTDIR)$(HOME_DIR)"
-	umask 022 && "$(DESTDIR)$(HOME_DIR)/bin/python" $(PIP) .
-	install -d "$(DESTDIR)$(PREFIX)/bin" "$(DESTDIR)$(PREFIX)/lib/systemd/system"
-	printf '#!%s/bin/python -I\nfrom vrammon.cli import main\n\nmain()\n' "$(HOME_DIR)" > "$(DESTDIR)$(PREFIX)/bin/vrammon"
-	chmod 755 "$(DESTDIR)$(PREFIX)/bin/vrammon"
-	sed 's|/usr/local|$(PREFIX)|g' systemd/vrammon.service > "$(UNIT)"
-	chmod 644 "$(UNIT)"
-	install -D -m 644 systemd/vrammon.sysusers "$(USERS)"
-	install -D -m 644 systemd/holders.conf "$(SHARE)/holders.conf"
-	[ -e "$(CONFIG)" ] || [ -L "$(CONFIG)" ] || install -D -m 644 config/vrammon.yaml "$(CONFIG)"
-	@if $(LIVE_SYSTEMD); then systemd-sysusers "$(USERS)" && systemctl daemon-reload && systemctl try-restart vrammon; fi
-	@echo "Installed. Start it with: sudo systemctl enable --now vrammon"
-
-uninstall:
-	@if $(LIVE_SYSTEMD) && [ -e "$(UNIT)" ]; then systemctl disable --now vrammon; fi
-	rm -rf "$(DESTDIR)$(HOME_DIR)" "$(SHARE)"
-	rm -f "$(DESTDIR)$(PREFIX)/bin/vrammon" "$(UNIT)" "$(USERS)"
-	@if cmp -s config/vrammon.yaml "$(CONFIG)"; then rm "$(CONFIG)"; elif [ -e "$(CONFIG)" ]; then echo "Kept $(CONFIG)"; fi
-	@if $(LIVE_SYSTEMD); then systemctl daemon-reload; fi
-	@echo "Removed. The history in /var/lib/vrammon stays, and so does its owner, the vrammon user."
+# Everything else stays as it is in the lock file, where the lower bounds allow that.
+.venv/oldest/.dev: .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --no-deps --resolution lowest-direct pyproject.toml --output-file $(@D)/bounds.txt
+	cp requirements.lock $(@D)/all.txt
+	$(BIN)/uv pip compile --quiet --extra test --constraint $(@D)/bounds.txt pyproject.toml --output-file $(@D)/all.txt
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $(@D)/all.txt --editable .
+	@touch $@

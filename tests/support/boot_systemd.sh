@@ -1,16 +1,30 @@
 #!/bin/sh
 # boot_systemd.sh FOLDER: as PID 1 of new namespaces, builds a root of its own and becomes systemd in it.
-# FOLDER holds stage/ (from `make install`), etc/, root/ (a simulated machine) and out/ (writable from inside).
+# FOLDER holds etc/, local/ (its /usr/local), root/ (a simulated machine) and out/ (writable from inside).
 set -eu
+
+# /proc is still the caller's, so it shows the parent, which has the mounts that must stay as they are.
+while read -r field parent && [ "$field" != PPid: ]; do :; done </proc/self/status
+if [ $$ != 1 ] || ! outside=$(readlink "/proc/$parent/ns/mnt") || [ "$outside" = "$(readlink /proc/self/ns/mnt)" ]; then
+  echo "Refusing to run: this is not PID 1 of a mount namespace of its own." >&2
+  exit 2
+fi
+
 folder=$1 new=$1/new
 mkdir "$new"
+mount --make-rprivate /
 mount -t tmpfs -o mode=755 tmpfs "$new"
 cd "$new"
-mkdir -p usr etc run tmp var/tmp var/lib proc sys dev out old
+mkdir -p etc home opt run tmp var/tmp var/log proc sys dev out old
 chmod 1777 tmp var/tmp
 for name in bin sbin lib lib64; do ln -s "usr/$name" "$name"; done
-mount -o bind,ro /usr usr
-mount -o bind,ro "$folder/stage/usr/local" usr/local
+# It has the machine's programs and list of packages. What it writes over them stays in the tmpfs.
+for path in usr var/lib/dpkg; do
+  mkdir -p "$path" ".changes/$path" ".work/$path"
+  [ ! -d "/$path" ] || mount -t overlay -o "lowerdir=/$path,upperdir=.changes/$path,workdir=.work/$path" overlay "$path"
+done
+mount -t tmpfs -o mode=755 tmpfs usr/lib/systemd/system # none of the machine's units
+mount --bind "$folder/local" usr/local
 mount --bind "$folder/etc" etc
 mount --bind "$folder/out" out
 
@@ -30,8 +44,7 @@ mount -t cgroup2 cgroup2 sys/fs/cgroup
 pivot_root . old
 umount -l /old
 mount --make-rshared /
-systemd-sysusers vrammon.conf member.conf
 exec setpriv --bounding-set -sys_boot,-sys_time,-sys_module,-sys_rawio \
   env -i container=test SYSTEMD_GENERATOR_PATH=/none \
-  SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system \
+  SYSTEMD_UNIT_PATH=/etc/systemd/system:/usr/local/lib/systemd/system:/usr/lib/systemd/system \
   /usr/lib/systemd/systemd --system --unit=basic.target --log-target=null

@@ -1,8 +1,8 @@
-"""A real systemd, as PID 1 of namespaces made for it. The machine's own init and units are not touched."""
+"""A real systemd, as PID 1 of namespaces made for it. The machine's own init, units and files are not touched."""
 
 import ctypes
+import json
 import os
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,36 +11,59 @@ from pathlib import Path
 
 from tests.support.waiting import eventually, program, require
 
-NAMESPACES = ["--cgroup", "--pid", "--mount", "--net", "--uts", "--ipc"]
+BOOT_SCRIPT = Path(__file__).with_name("boot_systemd.sh")
+NAMESPACES = ["--cgroup", "--pid", "--net", "--uts", "--ipc"]
+LIFE_S = 600  # even if the tests are killed
+USERS = {"member": 2001, "stranger": 2002}
+# There is no journal in here, and nobody wants to wait 30 s for the watchdog.
+TEST_SETTINGS = "[Service]\nStandardError=append:/out/log\nWatchdogSec=8s\nLimitCORE=0\n"
 ETC = {
-    "passwd": "root:x:0:0::/:/bin/sh\nmember:x:2001:2001::/:/bin/sh\nstranger:x:2002:2002::/:/bin/sh\n",
-    "group": "root:x:0:\nmember:x:2001:\nstranger:x:2002:\n",
-    "sysusers.d/member.conf": "m member vrammon\n",
+    "passwd": "root:x:0:0::/:/bin/sh\n"
+    + "".join(f"{name}:x:{n}:{n}::/home/{name}:/bin/sh\n" for name, n in USERS.items()),
+    "group": "root:x:0:\n" + "".join(f"{name}:x:{n}:\n" for name, n in USERS.items()),
     "os-release": "ID=test\n",
     "machine-id": "1" * 32 + "\n",
     **{
         f"systemd/system/{name}.target": "[Unit]\nDefaultDependencies=no\n"
         for name in ("basic", "sysinit", "shutdown", "multi-user")
     },
-    # There is no journal in here, and nobody wants to wait 30 s for the watchdog.
-    "systemd/system/vrammon.service.d/test.conf": (
-        "[Service]\nStandardError=append:/out/log\nWatchdogSec=5s\nLimitCORE=0\n"
+    "systemd/system/vrammon.service.d/test.conf": TEST_SETTINGS,
+    "systemd/user/vrammon.service.d/test.conf": TEST_SETTINGS,
+    # What a login starts.
+    "systemd/system/member.service": (
+        "[Service]\nType=notify\nUser=member\nDelegate=yes\nRuntimeDirectory=user/member\nStateDirectory=member\n"
+        "Environment=XDG_RUNTIME_DIR=/run/user/member SYSTEMD_GENERATOR_PATH=/none\n"
+        "ExecStart=/usr/lib/systemd/systemd --user\n"
     ),
 }
+
+
+def in_the_network_of(pid, function):
+    """Sockets that the function opens are on that process's loopback."""
+
+    def enter_and_call():
+        with open(f"/proc/{pid}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        return function()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter_and_call).result()
 
 
 class Systemd:
     def __init__(self, folder, pid):
         self.folder, self.pid = folder, pid
 
-    def run(self, *argv, user=None):
+    def run(self, *argv, user=None, **variables):
         login = ["setpriv", "--reuid", user, "--regid", user, "--init-groups"] if user else []
+        usual = {"PATH": "/usr/local/bin:/usr/bin:/usr/sbin", "HOME": "/tmp", "LANG": "C.UTF-8"}
         return subprocess.run(
-            ["nsenter", f"--target={self.pid}", *NAMESPACES, *login, *argv],
-            env={"PATH": "/usr/local/bin:/usr/bin:/usr/sbin", "HOME": "/tmp", "LANG": "C.UTF-8"},
+            ["nsenter", f"--target={self.pid}", "--mount", *NAMESPACES, *login, *argv],
+            env=usual | variables,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=60,
+            timeout=LIFE_S / 3,
         )
 
     def out(self, *argv, **options):
@@ -51,6 +74,12 @@ class Systemd:
     def show(self, name):
         return self.out("systemctl", "show", "vrammon", "--value", "--property", name)
 
+    def status(self, user="member"):
+        return json.loads(self.out("vrammon", "status", "--json", user=user))
+
+    def exists(self, path):
+        return self.run("ls", "-d", path).returncode == 0
+
     def put(self, path, text):
         _put(self.folder / "etc" / path, text)
 
@@ -59,15 +88,7 @@ class Systemd:
         return (self.folder / "out/log").read_text()
 
     def in_its_network(self, function):
-        """Sockets that the function opens are on that machine's loopback."""
-
-        def enter_and_call():
-            with open(f"/proc/{self.pid}/ns/net") as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-            return function()
-
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(enter_and_call).result()
+        return in_the_network_of(self.pid, function)
 
 
 def _put(file, text):
@@ -97,17 +118,17 @@ def _child_cgroup(name):
 
 
 @contextmanager
-def booted(folder, stage):
-    """`folder/root` is the simulated machine whose /sys it gets, and `stage` is where vrammon was installed."""
-    (folder / "stage").symlink_to(stage)
-    shutil.copytree(stage / "etc", folder / "etc")
+def booted(folder):
+    """`folder/root` is the simulated machine whose /sys it gets. `folder/out` is its /out. It has no vrammon yet."""
     for path, text in ETC.items():
         _put(folder / "etc" / path, text)
     _put(folder / "out/log", "")
-    unshare = [program("unshare"), *NAMESPACES, "--fork", "--kill-child", "--propagation", "private"]
+    (folder / "out/log").chmod(0o666)
+    (folder / "local").mkdir()
+    unshare = ["timeout", "--signal=KILL", str(LIFE_S), program("unshare"), *NAMESPACES, "--fork", "--kill-child"]
     with _child_cgroup(folder.name) as cgroup:
         launcher = subprocess.Popen(
-            [*unshare, "sh", Path(__file__).with_name("boot_systemd.sh"), folder],
+            [*unshare, "unshare", "--mount", "sh", BOOT_SCRIPT, folder],
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=lambda: (cgroup / "cgroup.procs").write_text("0"),
@@ -123,5 +144,6 @@ def booted(folder, stage):
             eventually(lambda: systemd.run("systemctl", "is-system-running").returncode == 0)
             yield systemd
         finally:
-            launcher.send_signal(signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
             launcher.wait()
