@@ -1,0 +1,4 @@
+# The configuration of every node. With no servers, vrammon only watches. docs/configuration.md has the keys.
+thresholds:
+  warning: {above: 80%}
+  critical: {above: 90%}
