@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 
 import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
+from vrammon.control.messages import Trends
 from vrammon.metrics.exposition import exposition
 from vrammon.metrics.series import points
 from vrammon.service.face import Service
 from vrammon.service.listener import Listener
 from vrammon.values.addresses import is_loopback
+from vrammon.values.messages import SERVER_DOWN_REMEDY
+from vrammon.values.reports import LEVEL_EVENTS, Event, Status
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -21,14 +25,23 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 METRICS_TYPE = "text/plain; version=0.0.4"
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/style.css": ("style.css", "text/css"),
-    **{f"/page/{name}.js": (f"{name}.js", "text/javascript") for name in ("app", "chart", "dom")},
-}
-EVENTS_ON_PAGE = 100  # receipts, and as many others
+PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+EVENTS_ON_PAGE = 100  # receipts, as many changes of level, and as many others
 
 Route = Callable[[], web.Response]
+
+
+class PageData(msgspec.Struct, frozen=True, kw_only=True):
+    """All that the page shows. It is no public interface."""
+
+    status: Status
+    receipts: list[Event]
+    events: list[Event]
+    older: int  # how many more are stored
+    trend: Trends
+    interval: float
+    caption: str | None
+    server_down_remedy: str = SERVER_DOWN_REMEDY
 
 
 def _reply(body: bytes | str, content_type: str = "text/plain", status: int = 200) -> web.Response:
@@ -40,9 +53,13 @@ def _json(value: object) -> web.Response:
     return _reply(msgspec.json.encode(value), "application/json")
 
 
-def _page_file(name: str, content_type: str) -> Route:
-    body = (files(__package__) / "page" / name).read_bytes()
-    return lambda: _reply(body, content_type)
+def _page_files() -> dict[str, Route]:
+    routes: dict[str, Route] = {}
+    for file in (files(__package__) / "page").iterdir():
+        if content_type := PAGE_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/page/{file.name}"
+            routes[path] = partial(_reply, file.read_bytes(), content_type)
+    return routes
 
 
 class Routes:
@@ -61,7 +78,7 @@ class Routes:
             "/api/v1/status": lambda: _json(service.status()),
             "/api/v1/history": lambda: _json({"receipts": watcher.store.receipts}),
             "/page/data.json": self._page_data,
-            **{path: _page_file(*file) for path, file in PAGE_FILES.items()},
+            **_page_files(),
         }
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
@@ -84,13 +101,17 @@ class Routes:
 
     def _page_data(self) -> web.Response:
         service, store = self._service, self._service.watcher.store
+        receipts, events = store.receipts, store.other_events
+        levels = [event for event in events if event.event in LEVEL_EVENTS]
+        others = [event for event in events if event.event not in LEVEL_EVENTS]
         return _json(
-            {
-                "status": service.status(),
-                "receipts": store.receipts[-EVENTS_ON_PAGE:],
-                "events": store.other_events[-EVENTS_ON_PAGE:],
-                "trend": service.trend.ages(),
-                "interval": service.watcher.settings.interval_s,
-                "caption": service.caption,
-            }
+            PageData(
+                status=service.status(),
+                receipts=receipts[-EVENTS_ON_PAGE:],
+                events=levels[-EVENTS_ON_PAGE:] + others[-EVENTS_ON_PAGE:],
+                older=sum(len(log[:-EVENTS_ON_PAGE]) for log in (receipts, levels, others)),
+                trend=service.trend.ages(),
+                interval=service.watcher.settings.interval_s,
+                caption=service.caption,
+            )
         )
