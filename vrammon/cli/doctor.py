@@ -34,7 +34,7 @@ def command(here: Here, send_test: bool, as_json: bool) -> None:
         screen.paragraph(finding.problem, 2)
         screen.paragraph(f"Remedy: {remedy}", 2)
         for line in to_copy:
-            screen.verbatim(f"    {line}")
+            screen.verbatim(line)  # an indent would be pasted too
         screen.line()
     if diagnosis.findings:
         raise SystemExit(NO)

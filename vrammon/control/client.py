@@ -17,9 +17,15 @@ STATUS_PATIENCE_S = 15.0  # it may be waiting for its first scan
 class DaemonError(Exception):
     """There is a daemon, but it cannot be used."""
 
+    consequence = "Nothing was done"
+
+    @property
+    def sentence(self) -> str:
+        return f"{self.consequence}: {self}."
+
 
 class DaemonStopped(DaemonError):
-    pass
+    consequence = "It did not finish"
 
 
 def ask_daemon(

@@ -51,7 +51,7 @@ class Greeting(_Reply):
     """Always first. The daemon goes on only if the roots are the same."""
 
     root: str
-    config: str | None = None
+    configs: tuple[str, ...] = ()  # the file that it reads or, with none, those that it looks for
 
 
 class Progress(_Reply):

@@ -3,10 +3,10 @@
 import json
 import re
 import socket
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from vrammon.discovery.sightings import LOOPBACK, Sighting
+from vrammon.discovery.sightings import Sighting
 from vrammon.servers import KINDS
 from vrammon.settings import Settings, units
 
@@ -15,11 +15,12 @@ FIRST_EPHEMERAL_PORT = 32768  # from here on, the kernel may hand a port to any 
 Entry = Mapping[str, object]
 
 
-def entries_for(found: Iterable[tuple[Sighting, str]], settings: Settings, *, gates: bool) -> list[dict[str, object]]:
-    """Each is given with its URL."""
-    found = list(found)
+def entries_for(
+    found: Sequence[tuple[Sighting, str]], settings: Settings, *, gates: bool, avoid: Collection[int] = ()
+) -> list[dict[str, object]]:
+    """Each is given with its URL. No gate gets a port to `avoid`."""
     names = {server.name for server in settings.servers}
-    taken = ports_in(settings) | {units.url_address(url)[1] for _, url in found}
+    taken = ports_in(settings) | {units.url_address(url)[1] for _, url in found} | set(avoid)
     entries = []
     for sighting, url in found:
         entry = _stoppable(sighting) if sighting.is_one_model else {"kind": sighting.kind, "url": url}
@@ -44,9 +45,9 @@ def free_gate(kind: str, taken: set[int]) -> str:
     usual_ports = {adapter.port for adapter in KINDS.values()}
     for port in range((KINDS[kind].port or 0) + 1, FIRST_EPHEMERAL_PORT):
         if port not in taken and port not in usual_ports:
-            with suppress(OSError), socket.create_server((LOOPBACK, port)):
+            with suppress(OSError), socket.create_server((units.LOOPBACK, port)):
                 taken.add(port)
-                return f"{LOOPBACK}:{port}"
+                return f"{units.LOOPBACK}:{port}"
     raise OSError(f"no port below {FIRST_EPHEMERAL_PORT} is free")
 
 
@@ -65,7 +66,8 @@ def _value_text(value: object) -> str:
 
 
 def _stoppable(sighting: Sighting) -> dict[str, object]:
-    unit = sighting.process.unit if (sighting.process.unit or "").endswith(".service") else "YOUR.service"
+    unit = sighting.process.unit or ""
+    unit = unit if unit.endswith(".service") and not unit.startswith("user@") else "YOUR.service"
     verbs = ("test", "is-active"), ("unload", "stop"), ("restore", "start")
     commands = {key: ["systemctl", verb, unit] for key, verb in verbs}
     return {"kind": "command", "name": sighting.process.name, "unit": unit, "interrupt": True, **commands}

@@ -1,24 +1,24 @@
 """Servers by their processes, and the ports at which each may be. No port is scanned, and nothing is contacted."""
 
+import asyncio
+from collections.abc import Sequence
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 from vrammon.machine.files import Files
-from vrammon.machine.identity import Identities, listeners, uid_of
+from vrammon.machine.identity import Identities, Listener, listeners, parent_of, uid_of
 from vrammon.servers import KINDS
-from vrammon.settings import Settings
-from vrammon.values.addresses import Address, address_text, is_any, overlap
+from vrammon.settings import Settings, units
+from vrammon.values.addresses import address_text, is_any
 from vrammon.values.hardware import Process
 from vrammon.values.models import ServerSettings
 
-LOOPBACK = "127.0.0.1"
-MOST_GUESSES = 16
+MOST_GUESSES = 16  # root has many listeners, and each may take seconds to disappoint
 
 
 class Sighting(NamedTuple):
     process: Process
     kind: str
-    addresses: list[Address]  # the likeliest first
+    urls: dict[int, str]  # by port, in the order to try them
     is_guess: bool  # they are not known to be its own
 
     @property
@@ -27,30 +27,68 @@ class Sighting(NamedTuple):
         return bool(self.process.weights) and not KINDS[self.kind].abilities.hides_loading
 
     @property
-    def urls(self) -> list[str]:
-        return [f"http://{address_text(address)}" for address in self.addresses]
+    def likeliest_url(self) -> str:
+        """Without asking. Root's lowest port is more often sshd's than a container's."""
+        is_shared_user = self.is_guess and (self.process.container or self.process.user == "root")
+        preferred = (*self.process.kind_ports, KINDS[self.kind].port) if is_shared_user else ()
+        return self.urls[next(port for port in (*preferred, *self.urls) if port in self.urls)]
 
 
 def sightings(files: Files, settings: Settings) -> list[Sighting]:
-    """Those that the settings lack."""
+    """Those that the settings lack. Those whose ports are known come first, and no guess gets one of these."""
     every = sorted(listeners(files).values())
-    hosts = {each.port: LOOPBACK if is_any(each.host) else each.host for each in reversed(every)}
-    ours = [address for address in (settings.listen, *(server.gate for server in settings.servers)) if address]
+    seen = [_sight(files, process, every) for process in (Identities(files).servers() if files.is_live else ())]
+    unmatched = [server for server in settings.servers if seen and _is_here(server)]
+    taken = {address[1] for address in (settings.listen, *(server.gate for server in settings.servers)) if address}
+    taken |= {units.url_address(server.url)[1] for server in unmatched if server.url}
     found = []
-    for process in Identities(files).servers() if files.is_live else ():
-        kind = process.kind or ""
-        usual, is_runner = KINDS[kind].port or 0, process.weights and KINDS[kind].abilities.hides_loading
-        own = sorted(() if is_runner else process.kind_ports, key=lambda port: (port != usual, port))
-        guesses = []
-        if not own or process.container:  # it may not be looked into, or its ports are mapped to others
-            of_its_user = [each.port for each in every if each.uid == uid_of(files, process.pid)]
-            guesses = [*sorted(of_its_user, key=lambda port: port != usual)[:MOST_GUESSES], usual]
-        addresses = [(hosts.get(port, LOOPBACK), port) for port in dict.fromkeys((*own, *guesses))]
-        addresses = [address for address in addresses if not any(overlap(address, each) for each in ours)]
-        sighting = Sighting(process, kind, addresses, bool(guesses))
-        if addresses and not any(_is_entry_of(server, sighting) for server in settings.servers):
-            found.append(sighting)
+    for sighting in sorted(seen, key=lambda each: each.is_guess):
+        if entry := next((server for server in unmatched if _is_entry_of(server, sighting)), None):
+            unmatched.remove(entry)
+        elif urls := {port: url for port, url in sighting.urls.items() if port not in taken}:
+            found.append(sighting._replace(urls=urls))
+        taken |= set() if sighting.is_guess else sighting.urls.keys()
     return found
+
+
+def _sight(files: Files, process: Process, every: Sequence[Listener]) -> Sighting:
+    kind = process.kind or ""
+    usual, is_runner = KINDS[kind].port or 0, process.weights and KINDS[kind].abilities.hides_loading
+    own = set() if is_runner else set(process.kind_ports)
+    may_look = not is_runner and not process.container and _shows_sockets(files, process.pid)
+    if may_look and not own:  # a wrapper, whose child is the one that listens
+        own = _ports_of_children(files, process.pid)
+    is_guess = not own or bool(process.container)  # a container's ports may be mapped to others
+    uid = uid_of(files, process.pid)
+    of_its_user = {each.port for each in every if each.uid == uid} if is_guess and not may_look else set()
+
+    def usual_first(ports: set[int]) -> list[int]:
+        return sorted(ports, key=lambda port: (port != usual, port))
+
+    ports = [*usual_first(own), *usual_first(of_its_user)[:MOST_GUESSES], *[usual] * is_guess]
+    hosts = {each.port: units.LOOPBACK if is_any(each.host) else each.host for each in reversed(every)}
+    urls = {port: f"http://{address_text((hosts.get(port, units.LOOPBACK), port))}" for port in ports}
+    return Sighting(process, kind, urls, is_guess)
+
+
+def _shows_sockets(files: Files, pid: int) -> bool:
+    targets = (files.link_name(f"proc/{pid}/fd/{fd}") or "" for fd in files.listing(f"proc/{pid}/fd"))
+    return any(target.startswith("socket:") for target in targets)
+
+
+def _ports_of_children(files: Files, pid: int) -> set[int]:
+    identities = Identities(files)
+    children = (each for each, _ in identities.command_lines() if parent_of(files, each) == pid)
+    described = (identities.describe(child) for child in children)
+    inherited = identities.describe(pid).ports
+    return {port for child in described if not child.weights for port in child.ports - inherited}
+
+
+def _is_here(server: ServerSettings) -> bool:
+    from vrammon.plumbing.http import is_this_machine
+
+    is_placed = server.gpus or server.unit or not server.url
+    return bool(is_placed or asyncio.run(is_this_machine(units.url_address(server.url)[0])))
 
 
 def _is_entry_of(server: ServerSettings, sighting: Sighting) -> bool:
@@ -59,5 +97,6 @@ def _is_entry_of(server: ServerSettings, sighting: Sighting) -> bool:
         return True
     if not server.url:
         return bool(process.unit and {process.unit, process.unit.removesuffix(".service")} & set(server.unload))
-    is_its_port = urlsplit(server.url).port in [port for _, port in sighting.addresses]
-    return server.kind == sighting.kind and (is_its_port or (sighting.is_guess and len(sighting.addresses) == 1))
+    # Where its port cannot be seen at all, an entry of its kind that fits no other process is taken to be its own.
+    is_unseen = sighting.is_guess and (bool(process.container) or len(sighting.urls) == 1)
+    return server.kind == sighting.kind and (is_unseen or units.url_address(server.url)[1] in sighting.urls)

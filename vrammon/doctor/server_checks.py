@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vrammon.discovery.entries import block_text, entries_for, free_gate, ports_in
+from vrammon.discovery.sightings import Sighting
 from vrammon.doctor.calls import every_name
 from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
@@ -95,16 +96,24 @@ def rules_that_miss(exam: Examination) -> Iterator[Finding]:
 
 
 def unlisted_servers(exam: Examination) -> Iterator[Finding]:
-    found = {(each.kind, each.urls[0]): each for each in exam.unlisted}
-    if found:
-        entries = entries_for(((each, url) for (_, url), each in found.items()), exam.settings, gates=True)
-        lines = block_text(entries).rstrip()
-        names = ", ".join(f"{each.kind} (pid {each.process.pid})" for each in found.values())
-        yield Finding(
-            "servers",
-            f"The configuration lacks {names}, whose models are never evicted.",
-            f"Run `vrammon setup`, or add{' these entries to `servers`' * bool(exam.settings.servers)}:\n{lines}",
-        )
+    """They are not contacted, as only `setup` is asked to do that."""
+    found: dict[str, Sighting] = {}
+    for each in exam.unlisted:
+        found.setdefault(each.likeliest_url, each)
+    if not found:
+        return
+    entries = entries_for([(each, url) for url, each in found.items()], exam.settings, gates=True)
+    heading, *lines = block_text(entries).splitlines()
+    names = ", ".join(f"{each.kind} (pid {each.process.pid})" for each in found.values())
+    guessed = ", ".join(each.kind for each in found.values() if each.is_guess and not each.is_one_model)
+    doubt = f", which confirms the port that is guessed for {guessed}" if guessed else ""
+    where = "under `servers`" if exam.settings.servers else "to the configuration, in place of any empty `servers:`"
+    how = "Add this" if any("url" not in entry for entry in entries) else f"Run `vrammon setup`{doubt}. Or add this"
+    yield Finding(
+        "servers",
+        f"The configuration lacks {names}, whose models are never evicted.",
+        "\n".join([f"{how} {where}:", *[heading] * (not exam.settings.servers), *lines]),
+    )
 
 
 CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, loads_that_fell_short, rules_that_miss, unlisted_servers)

@@ -19,10 +19,11 @@ from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.service.face import Service
 from vrammon.settings import places
-from vrammon.values.launches import Answer
+from vrammon.values.launches import Answer, Request
 from vrammon.values.wishes import Amend, Glance
 
 MAX_CONNECTIONS = 128
+MAX_QUEUED = 100  # so that a long queue leaves room for `status` and `unload`
 PATIENCE_S = 5.0
 RETRY_S = 5.0
 OVERVIEW_EVENTS, OVERVIEW_POINTS = 50, 120
@@ -118,7 +119,8 @@ class ControlSocket:
             send(messages.Refused("the request is too large, or from another version of vrammon; restart the daemon"))
             return
         root, config = self._service.watcher.reader.files.root, places.config_file(self._service.config)
-        send(messages.Greeting(root, os.path.abspath(config) if config else None))
+        configs = [config] if config else [places.user_config(), places.system_config()]
+        send(messages.Greeting(root, tuple(map(os.path.abspath, configs))))
         if ask.root != root:
             return
         credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -135,23 +137,16 @@ class ControlSocket:
         match ask:
             case messages.AskStatus():
                 await watcher.ask(Glance())
-                send(
-                    Done(
-                        status=service.status(), hidden_processes=watcher.scans.last.denied if watcher.scans.last else 0
-                    )
-                )
+                hidden = watcher.scans.last.denied if watcher.scans.last else 0
+                send(Done(status=service.status(), hidden_processes=hidden))
             case messages.AskOverview():
                 receipts, events = (tuple(each[-OVERVIEW_EVENTS:]) for each in (store.receipts, store.other_events))
-                send(
-                    Done(
-                        status=service.status(),
-                        receipts=receipts,
-                        events=events,
-                        trends=service.trend.ages(OVERVIEW_POINTS),
-                    )
-                )
+                trends = service.trend.ages(OVERVIEW_POINTS)
+                send(Done(status=service.status(), receipts=receipts, events=events, trends=trends))
             case messages.AskHistory():
                 send(Done(receipts=tuple(store.receipts), events=tuple(store.other_events)))
+            case messages.AskRoom(request=Request(wait_s=wait_s)) if wait_s and self._connections > MAX_QUEUED:
+                send(messages.Refused(f"the queue is full, with {MAX_QUEUED} commands"))
             case messages.AskRoom(request=wish) | messages.AskRemoval(removal=wish):
                 send(Done(answer=await watcher.ask(wish, lambda text: send(messages.Progress(text)), caller)))
             case messages.GiveOrder(order=Amend(child=child) as order) if child:
@@ -161,7 +156,7 @@ class ControlSocket:
                 send(Done(answer=await watcher.order(order, caller)))
             case messages.AskReload():
                 refusal = await asyncio.shield(service.reload())
-                send(Done(answer=Answer(refusal=(refusal,) if refusal else ()), status=service.status()))
+                send(Done(answer=Answer(refusal=(refusal,) if refusal else ())))
 
 
 async def _hang_up(reader: asyncio.StreamReader) -> None:

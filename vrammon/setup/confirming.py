@@ -8,45 +8,46 @@ from vrammon.discovery.sightings import Sighting
 from vrammon.plumbing.errors import CallError
 from vrammon.servers import KINDS
 from vrammon.servers.http_adapter import NeedsKey
-from vrammon.settings import Settings, units
 from vrammon.values.models import ServerSettings
+
+ONE_MODEL = "it serves one model, which can go only if it is stopped; `vrammon doctor` prints an entry for that"
 
 
 class Confirmation(NamedTuple):
     sighting: Sighting
     url: str
     needs_key: bool = False
-    problem: str | None = None
+    problem: str | None = None  # why it is left out
+    obstacle: str | None = None  # why its models cannot go, although it is what it seems
 
 
-def confirm(sightings: Sequence[Sighting], settings: Settings) -> list[Confirmation]:
-    """Two processes may lead to one server, and one whose ports are guessed must not take another's."""
+def confirm(sightings: Sequence[Sighting]) -> list[Confirmation]:
+    """Two guesses may lead to one server, which goes to the first."""
 
     async def confirm_all() -> list[Confirmation]:
-        taken, results = {units.url_address(server.url)[1] for server in settings.servers if server.url}, []
-        for sighting in sorted(sightings, key=lambda each: each.is_guess):
-            if urls := [url for url in sighting.urls if units.url_address(url)[1] not in taken]:
-                results.append(result := await _confirm(sighting, urls))
-                taken |= set() if result.problem else {units.url_address(result.url)[1]}
+        results: list[Confirmation] = []
+        for sighting in sightings:
+            taken = {each.url for each in results if not each.problem}
+            if urls := {port: url for port, url in sighting.urls.items() if url not in taken}:
+                results.append(await _confirm(sighting._replace(urls=urls)))
         return results
 
     return asyncio.run(confirm_all())
 
 
-async def _confirm(sighting: Sighting, urls: list[str]) -> Confirmation:
+async def _confirm(sighting: Sighting) -> Confirmation:
     if sighting.is_one_model:
-        return Confirmation(sighting, urls[0], problem="it serves one model, which can go only if it is stopped")
+        return Confirmation(sighting, sighting.likeliest_url, problem=ONE_MODEL)
     failures = []
-    for url in urls:
+    for port, url in sighting.urls.items():
         adapter = KINDS[sighting.kind](ServerSettings(kind=sighting.kind, name=sighting.kind, url=url))
         try:
-            await adapter.models()
-            return Confirmation(sighting, url)
+            obstacles = [model.obstacle for model in await adapter.models()]
+            return Confirmation(sighting, url, obstacle=next(filter(None, obstacles), None))
         except CallError as error:
             # Anything may answer 401, so that counts only at a port which is known to be its own or usual.
-            is_its_port = not sighting.is_guess or units.url_address(url)[1] == adapter.port
-            needs_key = isinstance(error, NeedsKey) and is_its_port
+            needs_key = isinstance(error, NeedsKey) and (not sighting.is_guess or port == adapter.port)
             failures.append(Confirmation(sighting, url, needs_key, None if needs_key else str(error)))
         finally:
             await adapter.close()
-    return max(failures, key=lambda failure: failure.needs_key)
+    return max(failures, key=lambda failure: (failure.needs_key, failure.url == sighting.likeliest_url))

@@ -1,5 +1,6 @@
 """The systemd service, for the system or for one user."""
 
+import grp
 import os
 import re
 import subprocess
@@ -26,6 +27,11 @@ def program() -> list[str]:
     return [sys.executable, "-m", "vrammon"] if path.endswith("__main__.py") else [path]
 
 
+def group() -> str | None:
+    """The service's, if root may give it a file."""
+    return GROUP if os.geteuid() == 0 and any(each.gr_name == GROUP for each in grp.getgrall()) else None
+
+
 def is_hidden_from_the_service(path: str | Path) -> bool:
     return any(
         each.is_relative_to(folder) for each in (Path(path), Path(path).resolve()) for folder in HIDDEN_FROM_THE_SERVICE
@@ -36,7 +42,7 @@ def why_root_may_not_run_it() -> str | None:
     """Whoever can change the program would become the service."""
     for path in (program()[0], sys.executable, sys.prefix, __file__):
         if is_hidden_from_the_service(path):
-            return f"{Path(path).resolve()} is in a home or temporary directory, which the service cannot see"
+            return f"{path} is in a home or temporary directory, which the service cannot see"
         real = Path(path).resolve()
         for each in (real, *real.parents, *Path(path).parents):
             if (found := each.stat()).st_uid or found.st_mode & 0o002 or (found.st_gid and found.st_mode & 0o020):
@@ -51,15 +57,8 @@ class Service:
         self._systemctl = ["systemctl"] if self.is_system else ["systemctl", "--user"]
         home = places.system("etc/systemd/system") if self.is_system else places.user_config_home() / "systemd/user"
         self.path, self._users = home / "vrammon.service", places.system("etc/sysusers.d/vrammon.conf")
-        self.member = (
-            os.environ.get("SUDO_USER", "")
-            if re.fullmatch(r"(?!root$)[\w.-]+", os.environ.get("SUDO_USER", ""))
-            else None
-        )
-
-    @property
-    def systemctl(self) -> str:
-        return " ".join(self._systemctl)
+        sudoer = os.environ.get("SUDO_USER", "")
+        self.member = sudoer if re.fullmatch(r"(?!root$)[\w.-]+", sudoer) else None
 
     def is_possible(self) -> bool:
         try:
@@ -94,7 +93,10 @@ class Service:
         if unit := self.unit_to_write():
             _write(self.path, unit)
         _run(*self._systemctl, "daemon-reload")
-        _run(*self._systemctl, "enable", "--now", "vrammon")
+        try:
+            _run(*self._systemctl, "enable", "--now", "vrammon")
+        except ServiceError as error:
+            raise ServiceError(f"{error}\nSee `{' '.join(self._systemctl)} status vrammon`.") from None
 
 
 def _template(name: str) -> str:

@@ -1,0 +1,69 @@
+"""What `setup` says of the servers and the file: before it asks, and when it has finished."""
+
+from collections.abc import Iterator
+
+from vrammon.discovery.entries import flow_text
+from vrammon.servers import KINDS
+from vrammon.servers.http_adapter import HttpAdapter
+from vrammon.settings import places, units
+from vrammon.setup.editing import others_may_read
+from vrammon.setup.proposal import Proposal, name_of
+from vrammon.values.addresses import address_text
+
+
+def findings(proposal: Proposal) -> Iterator[str]:
+    for server in proposal.settings.servers:
+        gate = f"its gate at http://{address_text(server.gate)}" if server.gate else "no gate"
+        yield f"Already configured: {server.name}" + f" at {server.url}, with {gate}" * bool(server.url)
+    for each in proposal.found:
+        server_at = f"{each.sighting.kind} (pid {each.sighting.process.pid}) at {each.url}"
+        if each.problem:
+            yield f"Left out {server_at}: {each.problem}."
+        else:
+            yield f"Found {server_at}" + ", which needs a key" * each.needs_key
+        if each.obstacle:
+            yield f"  Its models cannot go yet: {each.obstacle}."
+    if not proposal.entries and not proposal.settings.servers:
+        kinds = ", ".join(kind for kind, adapter in KINDS.items() if issubclass(adapter, HttpAdapter))
+        yield f"No {'other ' * bool(proposal.found)}running server was found, so vrammon will only watch."
+        yield "Start yours, and run `vrammon setup` again."
+        yield f"It knows {kinds}."
+    elif not proposal.found:
+        yield "No new server was found."
+
+
+def changes(proposal: Proposal) -> Iterator[str]:
+    path = proposal.path
+    if proposal.entries:
+        yield f"This goes into {path}, under `servers`:"
+        yield from (f"  - {flow_text(entry)}" for entry in proposal.entries)
+    elif proposal.before is None:
+        yield f"{path} will be made, with no servers."
+    if others_may_read(path):
+        yield f"{path} will no longer be for others to read."
+    if proposal.before is None and path == places.user_config() and places.system_config().exists():
+        yield f"For this user, it takes the place of {places.system_config()}."
+
+
+def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
+    for entry in proposal.entries:
+        if "api_key_file" in entry:
+            file, access = proposal.path.parent / str(entry["api_key_file"]), "root:vrammon, mode 640"
+            yield ""
+            yield f"{name_of(entry)} needs its API key. Put that, alone, in this file:"
+            yield f"  {file} ({access if for_the_service else 'mode 600'})"
+    gated = [entry for entry in proposal.entries if "gate" in entry]
+    for entry in gated:
+        name, adapter, port = name_of(entry), KINDS[str(entry["kind"])], units.url_address(str(entry["url"]))[1]
+        assert issubclass(adapter, HttpAdapter)
+        setting = adapter.port_setting.format(port=str(entry["gate"]).rpartition(":")[2])
+        yield ""
+        yield f"Point {name}'s clients at http://{entry['gate']}"
+        yield f"  Or leave the clients as they are, and give the gate port {port} instead:"
+        yield f"  1. Stop {name}."
+        yield "  2. Swap the two ports in its entry, and run `vrammon setup` again."
+        yield f"  3. Start {name} with {setting}"
+    if gated:
+        yield ""
+        yield "A gate makes room before a model loads. Whoever can reach a gate can make other"
+        yield "servers' models go, and a gate is down while vrammon is."
