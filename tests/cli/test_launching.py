@@ -23,42 +23,42 @@ def three_gpus(machine):
     add_discrete(machine, DGPU, used=6)
 
 
-def test_count_is_what_the_runtime_sees(product, machine):
-    assert product.out("count") == "0"
+def test_count_is_what_the_runtime_sees(commands, machine):
+    assert commands.out("count") == "0"
     add_discrete(machine, DGPU, partitions=4)
     add_discrete(machine, DGPU2, partitions=4)
     (machine.root / "dev/dri/renderD128").unlink()
-    assert (product.out("count"), product.out("count", "--physical")) == ("7", "2")
-    assert product.out("count", ROCR_VISIBLE_DEVICES="0,1,2", HIP_VISIBLE_DEVICES="2,3") == "1"
-    too_few = product.run("count", "--at-least", "8")
+    assert (commands.out("count"), commands.out("count", "--physical")) == ("7", "2")
+    assert commands.out("count", ROCR_VISIBLE_DEVICES="0,1,2", HIP_VISIBLE_DEVICES="2,3") == "1"
+    too_few = commands.run("count", "--at-least", "8")
     assert too_few.returncode == 1 and "found 7" in too_few.stderr
     (machine.root / "dev/kfd").unlink()
-    assert product.out("count") == "0"
+    assert commands.out("count") == "0"
 
 
-def test_without_kfd_count_says_that_it_counts_pci_functions(product, machine):
+def test_without_kfd_count_says_that_it_counts_pci_functions(commands, machine):
     machine.add_amd(DGPU, 0x744C, None, gib(0, 24), gib(0, 32))
-    done = product.run("count")
+    done = commands.run("count")
     assert done.stdout == "1\n" and "no KFD" in done.stderr
 
 
-def test_with_both_vendors_count_follows_pick_and_wakes_nothing(product, machine):
+def test_with_both_vendors_count_follows_pick_and_wakes_nothing(commands, machine):
     add_halo(machine)
     smi = NvidiaSmi(machine).add(RTX).add(RTX2)
     for gpu in (RTX, RTX2):
         smi.set_power("suspended", gpu)
-    counts = [product.out("count", *flags) for flags in ((), ("--vendor", "amd"), ("--physical",))]
-    assert (counts, product.json("pick", "--gpu", APU)["vendor"], smi.calls()) == (["2", "1", "3"], "amd", [])
-    assert product.json("pick")["env"] == {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    counts = [commands.out("count", *flags) for flags in ((), ("--vendor", "amd"), ("--physical",))]
+    assert (counts, commands.json("pick", "--gpu", APU)["vendor"], smi.calls()) == (["2", "1", "3"], "amd", [])
+    assert commands.json("pick")["env"] == {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def test_pick_prefers_discrete_cards_and_then_room(product, three_gpus):
-    picks = [product.out("pick", *flags) for flags in ((), ("--count", 2), ("--need", "20G"), ("--gpu", "07:00.0"))]
+def test_pick_prefers_discrete_cards_and_then_room(commands, three_gpus):
+    picks = [commands.out("pick", *flags) for flags in ((), ("--count", 2), ("--need", "20G"), ("--gpu", "07:00.0"))]
     assert picks == ["2", "1,2", "0", "1"]
 
 
-def test_pick_numbers_devices_within_the_mask(product, three_gpus):
-    answer = product.json("pick", HIP_VISIBLE_DEVICES="1,0")
+def test_pick_numbers_devices_within_the_mask(commands, three_gpus):
+    answer = commands.json("pick", HIP_VISIBLE_DEVICES="1,0")
     (device,) = answer["devices"]
     assert (device["index"], device["id"], device["available"], device["uuid"]) == (
         0,
@@ -69,37 +69,37 @@ def test_pick_numbers_devices_within_the_mask(product, three_gpus):
     assert answer["env"] == {"HIP_VISIBLE_DEVICES": "1"}
 
 
-def test_partitions_are_spread_across_cards_and_bound_the_need(product, machine):
+def test_partitions_are_spread_across_cards_and_bound_the_need(commands, machine):
     add_discrete(machine, DGPU, size=192, partitions=8)
     add_discrete(machine, DGPU2, size=192, partitions=8)
-    assert product.out("pick", "--count", 3, "--need", "24G") == "0,1,8"
-    refused = product.run("pick", "--need", "25G")
+    assert commands.out("pick", "--count", 3, "--need", "24G") == "0,1,8"
+    refused = commands.run("pick", "--need", "25G")
     assert refused.returncode == 1 and "one partition holds 24.0 GiB" in refused.stderr
 
 
 @pytest.mark.parametrize("choice", ["3", "0000:99:00.0", "first"])
-def test_a_gpu_that_does_not_exist_lists_those_that_do(product, three_gpus, choice):
-    done = product.run("pick", "--gpu", choice)
+def test_a_gpu_that_does_not_exist_lists_those_that_do(commands, three_gpus, choice):
+    done = commands.run("pick", "--gpu", choice)
     assert (done.returncode, done.stdout) == (2, "") and f"2: {DGPU}" in done.stderr
 
 
-def test_when_nothing_fits_pick_says_what_is_available_what_limits_it_and_who_holds_it(product, machine):
+def test_when_nothing_fits_pick_says_what_is_available_what_limits_it_and_who_holds_it(commands, machine):
     add_halo(machine, gtt=(100, 124), host=(125, 10))
     machine.add_process(10, "blender", {APU: gib(0, 90)})
-    done = product.run("pick", "--need", "20GiB")
+    done = commands.run("pick", "--need", "20GiB")
     assert (done.returncode, done.stdout) == (1, "")
     assert "10.0 GiB available, limited by free host RAM" in done.stderr and "blender 90.0 GiB" in done.stderr
 
 
-def test_vllms_fraction_is_of_the_total_that_it_will_see(product, machine):
+def test_vllms_fraction_is_of_the_total_that_it_will_see(commands, machine):
     NvidiaSmi(machine).add(memory=(10400, 400, 5000))
     add_halo(machine, gtt=(10, 100), host=(125, 30))
-    assert "--gpu-memory-utilization 0.50" in product.run("pick", "--engine", "vllm").stderr
-    assert product.json("pick", "--engine", "vllm", "--vendor", "amd")["gpu_memory_utilization"] == 0.3
+    assert "--gpu-memory-utilization 0.50" in commands.run("pick", "--engine", "vllm").stderr
+    assert commands.json("pick", "--engine", "vllm", "--vendor", "amd")["gpu_memory_utilization"] == 0.3
 
 
-def test_a_roomy_gpu_gets_no_warning(product, card):
-    assert product.run("pick", "--engine", "vllm").stderr == ""
+def test_a_roomy_gpu_gets_no_warning(commands, card):
+    assert commands.run("pick", "--engine", "vllm").stderr == ""
 
 
 def test_exec_only_narrows_an_inherited_mask(product, three_gpus):
@@ -196,13 +196,13 @@ class TestMakingRoom:
         assert (done.stdout, server.unloaded) == (f"21.0 GiB available on {DGPU}\n", ["large", "medium"])
         assert "Unloading large from llama.cpp (9.0 GiB)\nlarge freed 9.0 GiB\n" in done.stderr
 
-    def test_a_request_that_a_busy_model_makes_hopeless_evicts_nothing(self, product, server):
+    def test_a_request_that_a_busy_model_makes_hopeless_evicts_nothing(self, commands, server):
         server.models["small"].busy = True
-        done = product.run("make-room", "23GiB")
+        done = commands.run("make-room", "23GiB")
         assert (done.returncode, server.unloaded) == (1, []) and "small stays: busy" in done.stderr
 
-    def test_nothing_is_evicted_for_pick_or_for_a_command_that_does_not_exist(self, product, server):
-        assert product.run("pick", "--need", "10G").returncode == 1
+    def test_nothing_is_evicted_for_pick_or_for_a_command_that_does_not_exist(self, product, commands, server):
+        assert commands.run("pick", "--need", "10G").returncode == 1
         assert (product.run("exec", "--need", "10G", "no-such-program").returncode, server.unloaded) == (127, [])
 
 
@@ -214,25 +214,25 @@ def test_a_discrete_card_is_cleared_before_an_igpu_is_used(product, machine, car
     assert (product.out("exec", "--need", "10G", *SHOW_MASKS), server.unloaded) == ("HIP_VISIBLE_DEVICES=0", ["model"])
 
 
-def test_without_a_daemon_nothing_is_stopped_that_would_need_restoring(product, card, standins):
+def test_without_a_daemon_nothing_is_stopped_that_would_need_restoring(product, commands, card, standins):
     server = standins.start(Vllm, card)
     server.load("model", 20)
     product.configure({"servers": [server.entry()]})
-    done = product.run("make-room", "10G")
+    done = commands.run("make-room", "10G")
     assert (done.returncode, server.unloaded) == (1, []) and "no daemon is running to restore it" in done.stderr
 
 
 @pytest.mark.parametrize("need", [("--need", "20G"), ()])
-def test_launches_at_the_same_moment_do_not_collide(product, machine, card, need):
+def test_launches_at_the_same_moment_do_not_collide(product, commands, machine, card, need):
     Card(machine, DGPU2)
     product.start(quick())
     argv = product.argv("exec", *need, "--", "sh", "-c", "echo $HIP_VISIBLE_DEVICES; cat")
-    commands = [subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
-    assert sorted(command.stdout.readline() for command in commands) == [b"0\n", b"1\n"]
-    assert ("promised to launches" in product.run("pick", "--need", "20G").stderr) == bool(need)
-    for command in commands:
+    launches = [subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
+    assert sorted(command.stdout.readline() for command in launches) == [b"0\n", b"1\n"]
+    assert ("promised to launches" in commands.run("pick", "--need", "20G").stderr) == bool(need)
+    for command in launches:
         command.communicate()
-    assert product.out("pick", "--need", "20G", "--count", 2) == "0,1"
+    assert commands.out("pick", "--need", "20G", "--count", 2) == "0,1"
 
 
 def test_nothing_is_evicted_until_vllm_has_started(product, card, standins):
@@ -271,10 +271,10 @@ def test_a_caller_who_gives_up_costs_no_further_model(product, card, standins):
     assert server.paths("POST") == ["/api/generate"]
 
 
-def test_an_igpu_is_a_fallback_that_exec_names_and_make_room_avoids(product, machine, card):
+def test_an_igpu_is_a_fallback_that_exec_names_and_make_room_avoids(product, commands, machine, card):
     add_halo(machine)
     card.hold("game", 20)
-    assert product.run("make-room", "10G").returncode == 1
-    assert APU in product.out("make-room", "10G", "--gpu", APU) and APU in product.out("make-room", "60G")
+    assert commands.run("make-room", "10G").returncode == 1
+    assert APU in commands.out("make-room", "10G", "--gpu", APU) and APU in commands.out("make-room", "60G")
     done = product.run("exec", "--need", "10G", *SHOW_MASKS)
     assert done.stdout.strip() == "HIP_VISIBLE_DEVICES=1" and "is an integrated GPU" in done.stderr

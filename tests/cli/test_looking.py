@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import vrammon
 from tests.support.machines import APU, DGPU, DGPU2, HOSTILE, NvidiaSmi, add_discrete, add_halo, gib
-from tests.support.product import REPOSITORY, VRAMMON, http
+from tests.support.product import REPOSITORY, VRAMMON
 from tests.support.standins import Lemonade, Ollama, Vllm
-from tests.support.waiting import eventually, free_port
+from tests.support.waiting import free_port
 from vrammon.doctor.diagnosis import diagnose
 from vrammon.machine.files import Files
 from vrammon.machine.snapshot import Replay
@@ -238,14 +238,3 @@ def test_a_tampered_snapshot_is_safe_to_open(folder, data):
         snapshot[section] |= data.draw(changes)
     (folder / "tampered.json").write_text(json.dumps(snapshot))
     assert len(diagnose(Replay(str(folder / "tampered.json")), vrammon.Settings()).gpus) <= 5
-
-
-def test_the_demo_tells_its_story_and_touches_nothing_of_the_machine(product, folder):
-    product.configure("this is not valid")
-    with subprocess.Popen([VRAMMON, "demo"], stdout=subprocess.PIPE, text=True) as demo:
-        url = eventually(lambda: re.search(r"http://\S+/", demo.stdout.readline()))[0]
-        assert json.loads(http(url + "api/v1/status")[1])["simulated"]
-        story = demo.stdout.read()
-    assert demo.returncode == 0 and "Strix Halo (simulated)" in story and "critical" in story
-    assert re.search(r"freed 22.0 GiB\n  qwen3:32b", story)
-    assert not (folder / "state").exists() and not (folder / "run").exists()

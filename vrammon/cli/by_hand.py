@@ -13,16 +13,13 @@ from vrammon.values.text import printable
 from vrammon.values.wishes import Order
 
 DURATION = Typed("duration", duration_between("100ms", "365d"))
+NO_DAEMON = "No daemon is watching this machine; `vrammon setup` starts one."
 
 
 def give(here: Here, order: Order) -> None:
     def ask() -> Answer:
         done = ask_daemon(here.settings, GiveOrder(here.files.root, order))
-        return (
-            done.answer
-            if done
-            else Answer(refusal=("No daemon is watching this machine; `vrammon setup` starts one.",))
-        )
+        return done.answer if done else Answer(refusal=(NO_DAEMON,))
 
     report(ask)
 
@@ -31,7 +28,7 @@ def report(ask: Callable[[], Answer]) -> None:
     try:
         answer = ask()
     except DaemonError as error:
-        fail(NO, f"Nothing was done: {error}.")
+        fail(NO, error.sentence)
     for line in answer.lines:
         click.echo(printable(line))
     if answer.refusal:

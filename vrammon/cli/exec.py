@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -62,7 +63,10 @@ def command(
         fail(OWN_FAILURE, "--hold keeps what --need asks for; add that, such as --need 12GiB.")
     who = printable(os.path.basename(argv[0]))[:200]
     wish = Request(need=need, count=count, evict=True, launch=True, hold=hold, wait_s=wait, engine=engine, who=who)
-    choice = choose(here, vendor, gpu, wish)
+    try:
+        choice = choose(here, vendor, gpu, wish)
+    except KeyboardInterrupt:  # as the command would have died of it, so that a shell's loop stops too
+        running.exit_like(-signal.SIGINT)
     remark(*advice.before_launch(choice.grants, engine))
     try:
         if engine:

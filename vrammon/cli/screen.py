@@ -17,6 +17,7 @@ def styled(*pieces: Piece) -> Text:
 def fitted(width: int, is_ascii: bool, *pieces: Piece, right: Piece = "") -> Text:
     """One line, cut to the width, with `right` at its end."""
     text, ending = styled(*pieces), styled(right)
+    ending = ending if ending.cell_len + 2 <= width else Text()
     room = max(1, width - ending.cell_len - bool(ending))
     text.truncate(room, overflow="crop" if is_ascii else "ellipsis", pad=bool(ending))
     return Text.assemble(text, " " * bool(ending), ending)

@@ -6,7 +6,7 @@ from datetime import datetime
 from vrammon.cli.event_view import COLOURS, local_time
 from vrammon.cli.screen import Piece, Screen
 from vrammon.values.hardware import Pool
-from vrammon.values.reports import Gpu, Holder, Status, Verdict, Waiter
+from vrammon.values.reports import Gpu, Holder, Status, Verdict
 from vrammon.values.text import LIMITS, MIB, size_text, span_text
 
 MOST_PROCESSES = MOST_WAITERS = 5
@@ -39,8 +39,10 @@ def notices(status: Status) -> list[str]:
     for server in status.servers:
         lines += [f"Server {server.name} is down: {server.cause}."] * (server.up is False)
         lines += [f"The gate of {server.name} is closed: {server.gate_cause}."] * bool(server.gate_cause)
-        remedy = "" if server.gate else " A gate would make room first: see `vrammon doctor`."
-        lines += [f"{name} failed to load on {server.name}.{remedy}" for name in server.failed_loads]
+        remedy = "Its gate makes room first" if server.gate else "A gate would make room first"
+        lines += [
+            f"{name} failed to load on {server.name}. {remedy}: see `vrammon doctor`." for name in server.failed_loads
+        ]
     if status.dry_run:
         lines.append("This is a dry run: evictions are reported, but nothing is unloaded.")
     if status.gpus and not status.servers and status.daemon:
@@ -49,9 +51,8 @@ def notices(status: Status) -> list[str]:
 
 
 def level_text(gpu: Gpu) -> str:
-    return ("gone" if gpu.lost else gpu.level if gpu.state == "active" else gpu.state) + ", contended" * bool(
-        gpu.contended
-    )
+    level = "gone" if gpu.lost else gpu.level if gpu.state == "active" else gpu.state
+    return level + ", contended" * bool(gpu.contended)
 
 
 def device_text(gpu: Gpu) -> str:
@@ -59,17 +60,16 @@ def device_text(gpu: Gpu) -> str:
     return f"devices {ordinals[0]}-{ordinals[-1]}" if len(ordinals) > 1 else f"device {ordinals[0]}" if ordinals else ""
 
 
-def waiter_text(waiter: Waiter) -> str:
-    size = f" for {size_text(waiter.bytes)}" if waiter.bytes else ""
-    return f"{waiter.who} has waited {_age(waiter.since)}{size}. {waiter.reason}"
-
-
 def origin(holder: Holder) -> str:
     where = (holder.pod and f"pod {holder.pod}") or (holder.container and f"container {holder.container}")
-    age = holder.started and f"up {_age(holder.started)}"
-    return ", ".join(
-        filter(None, (holder.server, f"pid {holder.pid}" if holder.pid else None, holder.user, age, holder.unit, where))
-    )
+    age = holder.started and f"up {age_text(holder.started)}"
+    pid = f"pid {holder.pid}" if holder.pid else None
+    return ", ".join(filter(None, (holder.server, pid, holder.user, age, holder.unit, where)))
+
+
+def unowned_parts(gpu: Gpu) -> list[tuple[str, int]]:
+    parts = ("driver", gpu.driver), ("no known process", (gpu.unowned or 0) - gpu.driver)
+    return [(name, size) for name, size in parts if size >= NOTABLE_BYTES]
 
 
 def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
@@ -98,13 +98,17 @@ def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
             left = size_text(max(0, (gpu.available or 0) - gpu.reserved))
             screen.line((f"  {size_text(gpu.reserved)} reserved for launches and loads, which leaves {left}", "cyan"))
     _show_holders(screen, gpu)
+    if gpu.waiting:
+        screen.line(("  Waiting for room:", "yellow"))
     for waiter in gpu.waiting[:MOST_WAITERS]:
-        screen.paragraph(waiter_text(waiter), 2, "yellow")
+        _show_row(screen, waiter.bytes, (waiter.who, "yellow"), f"has waited {age_text(waiter.since)}")
+        if waiter.reason:
+            screen.paragraph(waiter.reason, SIZE_WIDTH + 2, "dim")
     if more := len(gpu.waiting[MOST_WAITERS:]):
         screen.line((f"  {more} more are waiting", "yellow"))
 
 
-def _age(since: str) -> str:
+def age_text(since: str) -> str:
     return span_text(max(0, time.time() - datetime.fromisoformat(since).timestamp()))
 
 
@@ -147,18 +151,16 @@ def _show_holders(screen: Screen, gpu: Gpu) -> None:
     if rest := others[MOST_PROCESSES:]:
         sizes = [holder.bytes for holder in rest if holder.bytes is not None]
         _show_row(screen, sum(sizes) if len(sizes) == len(rest) else None, (f"{len(rest)} more", "dim"), "")
-    for name, size in (("driver", gpu.driver), ("no known process", (gpu.unowned or 0) - gpu.driver)):
-        if size >= NOTABLE_BYTES:
-            _show_row(screen, size, (name, "dim"), "")
+    for name, size in unowned_parts(gpu):
+        _show_row(screen, size, (name, "dim"), "")
 
 
 def _show_model(screen: Screen, model: Verdict, holder: Holder | None) -> None:
     _show_row(screen, model.bytes, (model.name, "bold"), origin(holder) if holder else model.server)
     if (model.on_cpu and model.on_cpu != model.bytes) or model.spilled:
-        why = ": it spilled for want of room, which a gate would have made" * model.spilled
-        screen.paragraph(
-            f"{size_text(model.on_cpu)} is on the CPU{why}", SIZE_WIDTH + 2, "red" if model.spilled else "dim"
-        )
+        why = ", for want of room when it loaded; a gate makes room first" * model.spilled
+        words = f"{'spilled: ' * model.spilled}{size_text(model.on_cpu)} is on the CPU{why}"
+        screen.paragraph(words, SIZE_WIDTH + 2, "red" if model.spilled else "dim")
     fate = "next to go; for now, " if model.next else "" if model.state == "leaving" else "stays: "
     screen.paragraph(fate + model.reason, SIZE_WIDTH + 2, "dim")
 

@@ -4,94 +4,112 @@ from rich.text import Text
 
 from vrammon.cli.event_view import COLOURS, headline, local_time
 from vrammon.cli.screen import Piece, fitted, styled
-from vrammon.cli.status_view import device_text, level_text, notices, origin, waiter_text
+from vrammon.cli.status_view import age_text, device_text, level_text, notices, origin, unowned_parts
 from vrammon.control.messages import Done
-from vrammon.values.reports import Gpu, Status
+from vrammon.values.reports import Gpu, Status, Verdict, Waiter
 from vrammon.values.text import size_text
 
 BLOCKS, ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
-FIGURES_WIDTH = 43  # all of a GPU's line but its name and its trend
-SHORTEST_TREND, LONGEST_TREND, LONGEST_NAME = 8, 60, 26
+FIGURES_WIDTH = 34  # all of a GPU's line but its label, its name and its trend
+SHORTEST_TREND, LONGEST_TREND = 8, 60
+SHORTEST_NAME, LONGEST_NAME = 4, 26
 
 Line = list[Piece]
+Labels = dict[str, str]  # by GPU id, and all of one width
 
 
 def frame(overview: Done, notice: str, width: int, height: int, is_ascii: bool) -> Text:
     status = overview.status or Status(gpus=())
-    name_width = max(
-        1,
-        min(
-            LONGEST_NAME, width - FIGURES_WIDTH - SHORTEST_TREND, max((len(gpu.name) for gpu in status.gpus), default=0)
-        ),
-    )
-    trend_width = max(0, min(LONGEST_TREND, width - FIGURES_WIDTH - name_width))
-    blocks = ASCII_BLOCKS if is_ascii else BLOCKS
-    gpus = [
-        _gpu_line(gpu, name_width, _trend(overview.trends.get(gpu.id, []), trend_width, blocks)) for gpu in status.gpus
-    ]
+    labels = _labels(status)
+    gpus = _gpu_lines(overview, status, labels, width, ASCII_BLOCKS if is_ascii else BLOCKS)
     events = sorted((*overview.receipts, *overview.events), key=lambda event: event.time, reverse=True)
     warnings = [notice] * bool(notice) + notices(status) + ["No GPU found; `vrammon doctor` says why."] * (not gpus)
     sections: dict[str, list[Line]] = {
         "": [[(words, "yellow")] for words in warnings],
-        "Waiting": [[f"{_label(gpu)} ", waiter_text(each)] for gpu in status.gpus for each in gpu.waiting],
-        "Holders": _holders(status),
+        "Waiting": _waiters(status, labels),
+        "Holders": _holders(status, labels),
         "Events": [[(local_time(each.time, "%H:%M:%S "), "dim"), (each.message, headline(each)[1])] for each in events],
     }
     lines = [*_cut(gpus, height - 1), *_shared(sections, height - 1 - len(gpus))]
-    title = fitted(
-        width, is_ascii, ("vrammon", "bold"), f"  {local_time(status.time, '%H:%M:%S')}", right=("q leaves", "dim")
-    )
+    clock = local_time(status.time, "  %H:%M:%S")
+    title = fitted(width, is_ascii, ("vrammon", "bold"), clock, right=("q leaves", "dim"))
     return Text("\n", no_wrap=True).join([title, *(fitted(width, is_ascii, *line) for line in lines)][:height])
 
 
-def _label(gpu: Gpu) -> str:
-    return f"{device_text(gpu).partition(' ')[2] or '-':>3}"
+def _labels(status: Status) -> Labels:
+    """Its devices' numbers, which each vendor counts from 0; or its address, where it has none."""
+    has_two_vendors = len({gpu.vendor for gpu in status.gpus}) > 1
+    labels = {
+        gpu.id: f"{gpu.vendor} " * has_two_vendors + device_text(gpu).partition(" ")[2] if gpu.ordinals else gpu.id[5:]
+        for gpu in status.gpus
+    }
+    width = max(map(len, labels.values()), default=0)
+    return {gpu: label.rjust(max(2, width)) for gpu, label in labels.items()}
 
 
-def _gpu_line(gpu: Gpu, name_width: int, trend: str) -> Line:
+def _gpu_lines(overview: Done, status: Status, labels: Labels, width: int, blocks: str) -> list[Line]:
+    spare = width - FIGURES_WIDTH - max(map(len, labels.values()), default=0)
+    longest_name = max((len(gpu.name) for gpu in status.gpus), default=0)
+    name_width = max(SHORTEST_NAME, min(longest_name, LONGEST_NAME, spare - SHORTEST_TREND))
+    trend_width = max(0, min(LONGEST_TREND, spare - name_width))
+    return [
+        _gpu_line(gpu, labels[gpu.id], name_width, _trend(overview.trends.get(gpu.id, []), trend_width, blocks))
+        for gpu in status.gpus
+    ]
+
+
+def _gpu_line(gpu: Gpu, label: str, name_width: int, trend: str) -> Line:
     name = styled(gpu.name.removeprefix("NVIDIA ").removeprefix("AMD ") if len(gpu.name) > name_width else gpu.name)
     name.truncate(name_width, overflow="crop", pad=True)
     figures = "unknown" if gpu.pressure is None else f"{gpu.pressure:>4.0%} {size_text(gpu.available):>9} free"
-    colour = COLOURS[gpu.level]
-    return [
-        f"{_label(gpu)} ",
-        (name.plain, "bold"),
-        (f" {trend}", colour),
-        f" {figures:>19} ",
-        (level_text(gpu).replace(", contended", "!"), colour),
-    ]
+    colour, level = COLOURS[gpu.level], level_text(gpu).replace(", contended", "!")
+    return [f"{label} ", (name.plain, "bold"), (f" {trend}", colour), f" {figures:>19} ", (level, colour)]
 
 
 def _trend(points: list[tuple[float, float | None]], width: int, blocks: str) -> str:
     pressures = [pressure for _, pressure in points][-width:] if width else []
-    return "".join(
-        " " if each is None else blocks[min(len(blocks) - 1, int(each * len(blocks)))] for each in pressures
-    ).rjust(width)
+    steps = (" " if each is None else blocks[min(len(blocks) - 1, int(each * len(blocks)))] for each in pressures)
+    return "".join(steps).rjust(width)
 
 
-def _holders(status: Status) -> list[Line]:
-    rows: list[tuple[int, Line]] = []
+def _waiters(status: Status, labels: Labels) -> list[Line]:
+    """Oldest first. One that would take any of eight GPUs has one line."""
+    places: dict[Waiter, str] = {}
     for gpu in status.gpus:
-        fates = {(model.server, model.name): "next to go" if model.next else model.reason for model in gpu.models}
-        for holder in gpu.holders:
-            details = "; ".join(filter(None, (origin(holder), fates.get((holder.server or "", holder.name)))))
-            rows.append(
-                (
-                    holder.bytes or 0,
-                    [f"{_label(gpu)} {size_text(holder.bytes):>9}  {holder.name}", (f"  {details}", "dim")],
-                )
-            )
-        if gpu.reserved:
-            rows.append((gpu.reserved, [f"{_label(gpu)} {size_text(gpu.reserved):>9}  ", ("reserved", "cyan")]))
-    return [line for _, line in sorted(rows, key=lambda row: -row[0])]
+        for waiter in gpu.waiting:
+            places[waiter] = "*".rjust(len(labels[gpu.id])) if waiter in places else labels[gpu.id]
+    return [
+        _row(places[waiter], waiter.bytes, waiter.who, age_text(waiter.since), waiter.reason)
+        for waiter in sorted(places, key=lambda waiter: waiter.since)
+    ]
+
+
+def _holders(status: Status, labels: Labels) -> list[Line]:
+    """The largest first."""
+    rows: list[tuple[str, int | None, str, str, str]] = []
+    for gpu in status.gpus:
+        label, fates = labels[gpu.id], {(model.server, model.name): _fate(model) for model in gpu.models}
+        for each in gpu.holders:
+            rows.append((label, each.bytes, each.name, origin(each), fates.get((each.server or "", each.name), "")))
+        rows += [
+            (label, size, name, "", "") for name, size in (*unowned_parts(gpu), ("reserved", gpu.reserved)) if size
+        ]
+    return [_row(*row) for row in sorted(rows, key=lambda row: -(row[1] or 0))]
+
+
+def _fate(model: Verdict) -> str:
+    return "spilled; " * model.spilled + ("next to go" if model.next else model.reason)
+
+
+def _row(label: str, size: int | None, name: str, *details: str) -> Line:
+    return [f"{label} {size_text(size):>9}  {name}", (f"  {'; '.join(filter(None, details))}", "dim")]
 
 
 def _cut(lines: list[Line], most: int) -> list[Line]:
-    return (
-        lines
-        if len(lines) <= most
-        else [*lines[: max(0, most - 1)], [(f"    and {len(lines) - most + 1} more", "dim")]]
-    )
+    if len(lines) <= most:
+        return lines
+    kept = lines[: max(0, most - 1)]
+    return [*kept, [(f"   and {len(lines) - len(kept)} more", "dim")]]
 
 
 def _shared(sections: dict[str, list[Line]], height: int) -> list[Line]:

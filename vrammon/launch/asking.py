@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import structs
 
 from vrammon.control.client import DaemonError, DaemonStopped, ask_daemon
-from vrammon.control.messages import Ask, AskHistory, AskRemoval, AskRoom, AskStatus, Done, Greeting
+from vrammon.control.messages import Ask, AskHistory, AskOverview, AskRemoval, AskRoom, AskStatus, Done, Greeting
 from vrammon.history import formats
 from vrammon.machine.files import Files
 from vrammon.machine.reader import Reader
@@ -17,7 +18,8 @@ from vrammon.values.wishes import Glance, Removal, Wish
 
 Remark = Callable[[str], None]
 
-RESTART_S = 3.0  # a daemon that has stopped is given this long to be back
+RESTART_S = 30.0  # a daemon that has stopped is given this long to be back: only it knows what is held
+RESTART_POLL_S = 0.25
 
 
 def status(files: Files, settings: Settings, remark: Remark) -> Status:
@@ -60,10 +62,12 @@ def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -
         ask = AskRoom(files.root, request)
         done = ask_daemon(settings, ask, remark, let_go) if may_evict else _ask_if_allowed(files, settings, ask, remark)
     except DaemonStopped:
-        if (left_s := deadline - time.monotonic() - RESTART_S) <= 0:
+        if time.monotonic() >= deadline:
             raise
-        remark("The daemon has stopped; queueing again.")
-        time.sleep(RESTART_S)
+        remark("The daemon has stopped; waiting for it to be back.")
+        _await_daemon(files, settings, min(deadline, time.monotonic() + RESTART_S))
+        if (left_s := deadline - time.monotonic()) <= 0:
+            raise
         with Reader(files, settings) as fresh:
             return room(fresh, settings, structs.replace(request, wait_s=left_s), remark)
     if done:
@@ -80,6 +84,14 @@ def removal(files: Files, settings: Settings, wish: Removal, remark: Remark) -> 
         return done.answer
     with Reader(files, settings) as reader:
         return _serve_here(reader, settings, wish, remark, may_evict=True)
+
+
+def _await_daemon(files: Files, settings: Settings, deadline: float) -> None:
+    while time.monotonic() < deadline:
+        time.sleep(RESTART_POLL_S)
+        with suppress(DaemonError):
+            if ask_daemon(settings, AskOverview(files.root)):
+                return
 
 
 def _ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) -> Done | None:

@@ -106,7 +106,11 @@ def _named(devices: Devices, vendor: str | None, choice: str, among: list[Device
     else:
         found = [device for device in among if device.uuid and device.uuid.lower() == choice.lower()]
     if not found:
-        raise NoSuchGpu(f"There is no GPU {choice} here.", *_listing(devices, vendor), *remarks(devices, vendor))
+        raise NoSuchGpu(
+            f"There is no GPU {choice or 'with an empty name'} here.",
+            *_listing(devices, vendor),
+            *remarks(devices, vendor),
+        )
     return found
 
 

@@ -25,8 +25,8 @@ class Granted(NamedTuple):
 
 
 def choices_in(given: Sequence[str]) -> list[str]:
-    """None for `auto`."""
-    choices = [choice.strip() for text in given for choice in text.split(",") if choice.strip()]
+    """None for `auto`. An empty one stays, and is refused: it is what a failed `$(vrammon pick)` leaves."""
+    choices = [choice.strip() for text in given for choice in text.strip(", ").split(",")]
     return [] if [choice.lower() for choice in choices] == ["auto"] else choices
 
 
@@ -59,17 +59,14 @@ def grant(
         try:
             answer = asking.room(reader, settings, wish.on(found), remark)
         except DaemonError as error:
-            raise Refusal(f"Nothing was done: {error}.") from None
+            raise Refusal(error.sentence) from None
     if not answer.grants:
         is_in_host = any(gpu.limit == "host" for device in found if (gpu := here.measures.get(device.gpu)))
         cache = large_zfs_cache(files) if is_in_host else None
         raise Refusal(*answer.refusal, *([" ".join(zfs_advice(cache))] if cache else []))
     chosen = [each.device for each in answer.grants]
-    for line in (
-        (*devices.remarks(here, chosen[0].vendor), *devices.fallback_remarks(here, found, answer.grants))
-        if runtime
-        else ()
-    ):
+    remarks = [*devices.remarks(here, chosen[0].vendor), *devices.fallback_remarks(here, found, answer.grants)]
+    for line in remarks if runtime else ():
         remark(line)
     return Granted(answer.grants, here.mask(chosen), answer.reservation)
 

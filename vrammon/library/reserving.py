@@ -43,6 +43,8 @@ def reserve(
         granted = grant(files, settings, None, choices, request, LOGGER.info)
     except Refusal as refusal:
         raise (ValueError if isinstance(refusal, NoSuchGpu) else MemoryError)(str(refusal)) from None
+    if not granted.reservation:
+        LOGGER.warning("room was made, but with no daemon nothing keeps this memory from other programs")
     try:
         gpus = asking.status(files, settings, LOGGER.info).gpus
         yield next(each for each in gpus if each.id == granted.grants[0].device.gpu)

@@ -5,7 +5,6 @@ from vrammon.policy.state import State
 from vrammon.values.launches import Answer
 from vrammon.values.names import Patterns, literal
 from vrammon.values.saved import Command
-from vrammon.values.text import span_text
 from vrammon.values.wishes import Amend, Order, Pause, Pin, Unpin
 
 MOST_PINS = 1000
@@ -20,7 +19,7 @@ def carry_out(state: State, order: Order, caller: Command | None) -> Answer:
         case Pause(seconds=seconds) if seconds:
             state.paused_until = state.now + seconds
             state.log("info", "paused", until=telling.time_of(state, state.paused_until))
-            return Answer(lines=(f"Paused for {span_text(seconds)}. `vrammon resume` ends it sooner.",))
+            return Answer(lines=(f"Paused for {_exactly(seconds)}. `vrammon resume` ends it sooner.",))
         case Pin():
             return _pin(state, order)
         case Unpin():
@@ -40,6 +39,15 @@ def set_pins(state: State, pins: dict[str, float | None]) -> None:
     state.pins = pins
     if patterns != state.pin_patterns.patterns:
         state.pin_patterns = Patterns(patterns)
+
+
+def _exactly(seconds: float) -> str:
+    """What the user typed must not come back rounded."""
+    parts = []
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        count, seconds = divmod(seconds, length)
+        parts += [f"{count:.0f} {unit}"] * bool(count)
+    return " ".join(parts + [f"{seconds:.3g} s"] * bool(seconds))
 
 
 def _same_pins(state: State, name: str) -> list[str]:
@@ -63,11 +71,8 @@ def _pin(state: State, order: Pin) -> Answer:
     others = {name: until for name, until in state.pins.items() if name not in same}
     set_pins(state, others | {order.name: state.now + order.seconds if order.seconds else None})
     state.log("info", "pinned", name=order.name, seconds=order.seconds)
-    return Answer(
-        lines=(
-            f"Pinned {order.name} {f'for {span_text(order.seconds)}' if order.seconds else 'until `vrammon unpin`'}.",
-        )
-    )
+    how_long = f"for {_exactly(order.seconds)}" if order.seconds else "until `vrammon unpin`"
+    return Answer(lines=(f"Pinned {order.name} {how_long}.",))
 
 
 def _unpin(state: State, name: str) -> Answer:
