@@ -53,6 +53,10 @@ class Daemon:
     def text(self):
         return self._log.read_text()
 
+    def forget_log(self):
+        """For a test that has provoked an internal error."""
+        self._log.write_text("")
+
     def logged(self, event=None):
         lines = [json.loads(line) for line in self.text.split("\n")[:-1] if line.startswith("{")]
         return [line for line in lines if event in (None, line["event"])]
@@ -93,7 +97,7 @@ class Daemon:
         return next(matches, None)
 
     def wait_for_models(self, count):
-        """Until they are listed, and the note has been taken from a later reading."""
+        """Until they are listed, and the baseline has been taken from a later reading."""
         eventually(lambda: len(self.gpu()["models"]) == count)
         self.wait_for_samples(2)
 

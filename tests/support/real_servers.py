@@ -106,14 +106,20 @@ def ollama(folder, weights):
         yield server
 
 
-@pytest.fixture
-def router(folder, weights):
+@contextmanager
+def real_router(folder, weights):
     port = free_port()
     argv = [program("llama-server"), "--host", "127.0.0.1", "--port", str(port), "--models-dir", str(weights)]
     argv += ["--offline", "--no-mmap", "-t", "1", "-c", "1024"]
     url = f"http://127.0.0.1:{port}"
     with serving(argv, {"LLAMA_CACHE": str(folder / "cache")}, f"{url}/models", folder / "router.log") as process:
         yield RealRouter("llama.cpp", url, process)
+
+
+@pytest.fixture
+def router(folder, weights):
+    with real_router(folder, weights) as router:
+        yield router
 
 
 class RssGpu:
