@@ -6,6 +6,7 @@ from msgspec import structs
 from tests.support.machines import DGPU, DGPU2
 from tests.support.world import World
 from vrammon.values.text import GIB
+from vrammon.values.wishes import Removal
 
 
 def outcomes(world):
@@ -125,6 +126,25 @@ def test_a_reservation_shrinks_as_its_command_takes_it():
     world.run(1).take("job", 10)
     world.show("job", 60, ancestors=(50,))
     assert world.run(3).seen().reserved == 6 * GIB
+
+
+def test_a_launch_waits_for_counters_that_lag_behind_the_scan():
+    world = World()
+    world.load("model", 16, pid=7)
+    world.show("model", 7)
+    world.server.leave_s = 3
+    launch = world.run(30).launch(12)
+    world.run(0.5).extra["model"] = -15.7  # its process has let go
+    world.take("the counter's lag", 15.7)
+    world.run(1.5).take("the counter's lag", 0)
+    assert world.run(5) and launch.granted
+
+
+def test_unloading_a_server_that_is_down_is_no_success():
+    world = World()
+    world.server.answers = False
+    ticket = world.run(5).ask(Removal(("server",)))
+    assert world.run(1) and (ticket.refusal, ticket.answer.lines) == ("server is down: no answer", ())
 
 
 def test_a_pin_that_cannot_be_checked_holds_and_says_why():

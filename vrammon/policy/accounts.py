@@ -52,13 +52,17 @@ class Account:
         return min(its_share, self._most) if self.fall == self._counters.bytes else self.fall
 
     @property
+    def yet_to_come(self) -> int:
+        return max(0, (self.expected or 0) - self.fall)
+
+    @property
     def had_effect(self) -> bool:
         return (self.freed or 0) >= min(NOISE_BYTES, max(1, (self.expected or 2 * NOISE_BYTES) // 2))
 
     @property
     def was_let_go(self) -> bool:
-        """By its own processes, whatever its server lists."""
-        return self._own_fall >= max(NOISE_BYTES, (self.expected or 0) / 2)
+        """By its own processes and by the counters, whatever its server lists."""
+        return min(self._own_fall, self.fall) >= max(NOISE_BYTES, (self.expected or 0) / 2)
 
     @property
     def awaits_scan(self) -> bool:

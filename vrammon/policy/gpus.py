@@ -81,7 +81,7 @@ class GpuState:
         gpu = self.measure
         if not self.pool or gpu.limit != "host" or not gpu.gtt:
             return 0
-        return max(0, min(self.pool.size, (gpu.gtt.size or 0) - (gpu.gtt.used or 0) - (gpu.available or 0)))
+        return max(0, min(self.pool.size, gpu.pool - (gpu.gtt.used or 0) - (gpu.available or 0)))
 
     @property
     def free(self) -> int | None:
@@ -92,6 +92,7 @@ class GpuState:
     def see(self, gpu: Measure, thresholds: Thresholds, holds_models: bool, now: float) -> None:
         self.measure, self.thresholds = gpu, thresholds
         self.levels.update(thresholds, gpu)
+        has_just_loaded = self.baselines.awaits_reading
         self.baselines.see_reading(gpu, self.held, holds_models, now)
         if gpu.available is None:
             self._recent.clear()
@@ -108,6 +109,8 @@ class GpuState:
         self._recent.append((gpu.at, self.taken))
         while len(self._recent) > 1 and gpu.at - self._recent[1][0] >= GROWTH_WINDOW_S:
             self._recent.popleft()
+        if has_just_loaded:
+            self.forget_growth()
 
     def forget_growth(self) -> None:
         """A load or a render grows fast, and then stops."""

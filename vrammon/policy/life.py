@@ -64,6 +64,7 @@ def rejoin(state: State) -> None:
             for gpu in _possible_gpus(state, model):
                 if gpu.id not in model.baselines_taken:
                     gpu.baselines.load_finished(state.now, model.evicted_under.get(gpu.id))
+                    gpu.forget_growth()
                     model.baselines_taken.add(gpu.id)
             if model.place.on_cpu:  # it counts whenever the limit turns to host, which is no new load
                 model.baselines_taken.update(state.gpus)

@@ -78,7 +78,8 @@ def held_bytes(process: Process, card: Card) -> int | None:
 
 def obvious_gpu(cards: Collection[Card]) -> list[str]:
     """The only GPU, or else the only discrete one, or else none."""
-    candidates = [card.id for card in cards if len(cards) == 1 or not card.unified]
+    given = [card for card in cards if not card.withheld]
+    candidates = [card.id for card in given if len(given) == 1 or not card.unified]
     return candidates if len(candidates) == 1 else []
 
 

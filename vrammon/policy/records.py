@@ -148,6 +148,9 @@ class Model:
     def is_busy(self) -> bool:
         return self.requests > 0 or bool(self.listed and self.listed.busy)
 
+    def account_on(self, gpu: str) -> Account | None:
+        return self.eviction.account if self.eviction and self.eviction.receipt.gpu == gpu else None
+
     @property
     def mark(self) -> str:
         """Its entry in a GPU's holdings. A measured size and a reported one cannot be compared."""

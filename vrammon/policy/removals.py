@@ -38,6 +38,7 @@ def plan(state: State, demand: Demand, wish: Removal, queue: Queue) -> Plan:
         return Evict([(may_go[0], _gpu_of(state, may_go[0]))])
     reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in models if model.listed)
     staying = tuple(f"{model.name} stays: {reason.text if reason else 'it came back'}" for model, reason in reasons)
+    staying += _servers_down(state, wish)
     gone = [model for model in models if not model.listed]
     lines = [f"Unloaded {model.name}." + _how_it_returns(state, model) for model in gone]
     return Answer(refusal=staying, lines=tuple(lines or ["Nothing is loaded."] * (not staying)))
@@ -113,10 +114,16 @@ def _choose_targets(state: State, demand: Demand, wish: Removal) -> tuple[str, .
         on_them = {model for gpu in wish.gpus for model in state.models_in(state.gpus[gpu])}
         listed = [model for model in listed if model in on_them]
     demand.targets = [model.key for model in listed]
-    for server in state.servers.values():
-        if server.up is False and (not wish.names or server.traits.name.lower() in map(str.lower, wish.names)):
-            state.do(Progress(demand.ticket, f"{server.traits.name} is down: {server.cause}"))
     return ()
+
+
+def _servers_down(state: State, wish: Removal) -> tuple[str, ...]:
+    """What they hold is unknown."""
+    names = {name.lower() for name in wish.names}
+    down = (each for each in state.servers.values() if each.up is False)
+    return tuple(
+        f"{each.traits.name} is down: {each.cause}" for each in down if not names or each.traits.name.lower() in names
+    )
 
 
 def _gpu_of(state: State, model: Model) -> GpuState | None:

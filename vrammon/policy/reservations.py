@@ -110,22 +110,25 @@ def _walk(state: State, gpu: GpuState) -> tuple[dict[str, int], int]:
 
 
 def _own(state: State, reservation: Reservation, gpu: GpuState) -> int:
+    """By a scan that is older than the reading, or bytes would be neither reserved nor used for a moment."""
     pids = {command.pid for command in reservation.commands}
-    processes = [each for each in state.processes or () if not pids.isdisjoint((each.pid, *each.ancestors))]
     if model := state.loads.get(reservation.id):
-        processes = state.ownership.served.get(model.traits.address, [])
+        pids = {process.pid for process in state.ownership.served.get(model.traits.address, [])}
+    processes = (each for each in state.processes_as_read if not pids.isdisjoint((each.pid, *each.ancestors)))
     return sum(held_bytes(process, gpu.measure.card) or 0 for process in processes if gpu.id in process.held)
 
 
 def _unexplained(state: State, gpu: GpuState) -> int:
-    """The bytes that no process was measured to hold, and no model is reported to, but one that is loading."""
-    measure = gpu.measure
-    measured = sum(holder.bytes or 0 for holder in state.ownership.holders.get(gpu.id, []))
-    unmeasured = (model for model in state.models_in(gpu) if not model.place.pids and not model.reservation)
-    reported = sum(model.place.bytes_on(gpu.id) or 0 for model in unmeasured)
-    return (
-        (measure.pool if measure.limit == "host" else measure.span or measure.pool)
-        - (gpu.free or 0)
-        - measured
-        - reported
-    )
+    """The bytes that no process was measured to hold, and no model is reported to, but one that is loading.
+
+    Of a model that is leaving, only the counters have news.
+    """
+    measure, holders = gpu.measure, state.ownership.holders.get(gpu.id, [])
+    accounts = {model: account for model in state.leaving.values() if (account := model.account_on(gpu.id))}
+    leaving_pids = {pid for model in accounts for pid in model.place.pids}
+    unmeasured = (model for model in state.models_in(gpu) if not (model.place.pids or model.reservation))
+    explained = sum(holder.bytes or 0 for holder in holders if holder.pid not in leaving_pids)
+    explained += sum(model.place.bytes_on(gpu.id) or 0 for model in unmeasured if model not in accounts)
+    explained += sum(account.yet_to_come for account in accounts.values())
+    whole = measure.pool if measure.limit == "host" else measure.span or measure.pool
+    return whole - (gpu.free or 0) - explained

@@ -24,11 +24,8 @@ GONE = "it is no longer on the bus, or no longer bound to its driver"
 
 
 def gpus_read(state: State, event: GpusRead) -> None:
-    was_scanned, state.read_at, state.to_unix_time = (
-        state.scan_seen_at >= state.read_at,
-        state.now,
-        event.unix_time - event.at,
-    )
+    was_scanned, state.processes_as_read = state.scan_seen_at >= state.read_at, state.processes or ()
+    state.read_at, state.to_unix_time = state.now, event.unix_time - event.at
     if event.after_a_gap:
         restoring.interrupt(state)
     measures = {each.card.id: measure(each, event.sample.host, state.settings) for each in event.sample.readings}

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
+from msgspec import structs
+
 from vrammon.policy.actions import Action, Log
 from vrammon.policy.baselines import Holdings
 from vrammon.policy.gpus import GpuState
@@ -28,6 +30,7 @@ class State:
         self.gpus: dict[str, GpuState] = {}
         self.servers: dict[str, Server] = {}  # by address
         self.processes: tuple[Process, ...] | None = None
+        self.processes_as_read: tuple[Process, ...] = ()  # the last scan before the last reading
         self.ownership = Ownership()
 
         self.demands: dict[int, Demand] = {}  # oldest first
@@ -76,7 +79,7 @@ class State:
         return [self.servers[key[0]].models[key] for key in self.ownership.places if key not in placed]
 
     def most_held(self, models: Iterable[Model], gpu: GpuState) -> int:
-        places = [model.place for model in models]
+        places = [_as_the_counters_show_it(model, gpu) for model in models]
         has_unsized = any(place.bytes_on(gpu.id) is None for place in places)
         unowned = self.ownership.holders_of(gpu.measure)[1] if has_unsized else None
         return self.ownership.bytes_of(places, gpu.measure, unowned)
@@ -118,3 +121,11 @@ class State:
                     gpu.held[model.mark] = size
             marks = [model.mark for model in self.models_in(gpu) if model.mark in gpu.held and model.life != "loading"]
             gpu.baselines.see_holdings(gpu.measure, gpu.held, marks, self.scanned_at)
+
+
+def _as_the_counters_show_it(model: Model, gpu: GpuState) -> Place:
+    """A scan may show that a leaving model has let go before the counters do. Those bytes are still on their way."""
+    place, account = model.place, model.account_on(gpu.id)
+    if not account or not account.expected:
+        return place
+    return structs.replace(place, gpus=place.gpus | {gpu.id: max(place.gpus.get(gpu.id) or 0, account.yet_to_come)})
