@@ -24,6 +24,17 @@ WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 UPSTREAM_ERRORS = (aiohttp.ClientError, OSError, ValueError)
 
 
+class Relayed(web.StreamResponse):
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        super().__init__(status=reply.status, reason=reply.reason, headers=end_to_end(reply.headers))
+        self._unsent = [name for name in ("Content-Type", "Server") if name not in reply.headers]
+
+    async def _write_headers(self) -> None:
+        for name in self._unsent:  # aiohttp has just made them up
+            self.headers.popall(name, None)
+        await super()._write_headers()
+
+
 def new_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
@@ -60,7 +71,7 @@ async def send(
 
 async def relay(request: web.BaseRequest, reply: aiohttp.ClientResponse, first: bytes = b"") -> web.StreamResponse:
     """`first` has been read from the reply already."""
-    response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=end_to_end(reply.headers))
+    response = Relayed(reply)
     try:
         await response.prepare(request)
         while not reply.content.at_eof():

@@ -24,7 +24,7 @@ from vrammon.values.wishes import Visit
 MAX_WAITING = 256  # at all the gates together
 RETRY_AFTER_S = 10  # OpenAI's clients try again only if it is under two minutes
 MAX_ERROR_BYTES = 64 * 1024
-STOPPING = "vrammon is stopping"
+STOPPING = "the gate is closing, because the daemon is stopping"
 
 
 class Shared:
