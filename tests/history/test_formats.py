@@ -1,11 +1,21 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import structs
 
+from tests.support.product import quick
+from tests.support.standins import Vllm
+from tests.support.waiting import eventually
 from vrammon.history import formats
 from vrammon.values.reports import Event
 from vrammon.values.saved import Baseline, Command, Saved, Stopped
+from vrammon.values.text import MIB
 
+FORMAT_1 = Path(__file__).with_name("format-1")  # written by version 0.1.0, on a simulated machine
 # Format 1, as it was released. These two texts must open in every later version.
 RECEIPT_1 = (
     '{"format":1,"event":"evicted","time":"2026-12-25T17:40:52.120Z","gpu":"0000:c5:00.0","level":"critical",'
@@ -46,6 +56,37 @@ def test_format_1_opens_whole(folder):
         stopped=(Stopped("vllm", "v", {"0000:03:00.0": 9}),),
         commands=(Command(7, 8),),
     )
+
+
+def test_what_the_first_release_wrote_opens_whole_in_the_commands_and_the_daemon(product, card, standins, folder):
+    shutil.copytree(FORMAT_1, folder / "state/vrammon")
+    stored = [json.loads(line) for line in (FORMAT_1 / "history.jsonl").read_text().splitlines()]
+    shown = product.json("history")["receipts"]
+    assert all(old.items() - {("format", 1)} <= new.items() for old, new in zip(stored, shown, strict=True))
+
+    (sleeper,) = json.loads((FORMAT_1 / "state.json").read_text())["sleepers"]
+    vllm = standins.start(Vllm, card)
+    vllm.load(sleeper["model"], 10)
+    vllm.drop(sleeper["model"])
+    card.machine.put("proc/sys/kernel/random/boot_id", "simulated-boot")
+    daemon = product.start(quick(servers=[vllm.entry()], eviction={"restore_after": 0}))
+    assert eventually(lambda: list(vllm.models)) == [sleeper["model"]] and daemon.receipts()[:3] == shown
+
+
+def test_a_snapshot_of_the_first_release_gives_its_gpus_and_holders(product):
+    gpus = product.json("status", "--snapshot", FORMAT_1 / "simulated-snapshot.json")["gpus"]
+    assert {gpu["name"]: (gpu["available"] // MIB, [each["name"] for each in gpu["holders"]]) for gpu in gpus} == {
+        "Strix Halo": (50 * 1024, ["llama-server"]),
+        "NVIDIA GeForce RTX 4080": (14468, ["app"]),
+    }
+
+
+@pytest.mark.parametrize("name", ["state.json", "sizes.json"])
+def test_a_damaged_record_is_logged_and_kept_aside(product, card, folder, name):
+    (folder / "state/vrammon").mkdir(parents=True)
+    (folder / "state/vrammon" / name).write_text(STATE_1[:40])
+    (line,) = [each for each in product.start().logged() if "damaged" in each["event"]]
+    assert Path(line["kept_as"]).read_text() == STATE_1[:40]
 
 
 @given(st.integers(0, len(RECEIPT_1) - 2), st.binary(max_size=4))

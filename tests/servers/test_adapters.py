@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import json
 
-from tests.support.standins import ComfyUi, Lemonade, LlamaCpp, Ollama, Vllm, Webhook
+from tests.support.standins import ComfyUi, Lemonade, LlamaCpp, LlamaSwap, LmStudio, LocalAi, Ollama, Vllm, Webhook
+from tests.support.standins.comfyui import OUT_OF_MEMORY
 from tests.support.waiting import free_port
 from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import Reply
@@ -16,7 +17,7 @@ from vrammon.settings import Settings
 from vrammon.values.models import Wanted
 from vrammon.values.text import GIB
 
-KINDS = [Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi]
+KINDS = [Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi, LlamaSwap, LmStudio]
 
 
 def adapter_for(entry):
@@ -166,6 +167,76 @@ async def test_llamacpp_is_asked_about_busy_without_autoload(connect):
     assert await adapter.is_busy("model") is None
 
 
+async def test_localai_does_not_pass_as_ollama(connect):
+    server, adapter = connect(LocalAi, kind="ollama")
+    with pytest.raises(CallError, match="LocalAI"):
+        await adapter.models()
+    server.overrides["/system"] = lambda handler: handler.reply(401)  # it is an admin route
+    with pytest.raises(CallError, match="LocalAI"):
+        await adapter.models()
+
+
+@pytest.mark.parametrize("jump_s", [3600, -3600])
+async def test_a_jump_of_the_wall_clock_makes_no_ollama_model_busy(connect, monkeypatch, jump_s):
+    _, adapter = connect(Ollama)
+    await only(adapter)
+    wall_clock = time.time
+    monkeypatch.setattr(time, "time", lambda: wall_clock() + jump_s)  # the server's Date header jumps too
+    assert (await only(adapter)).busy is None
+
+
+async def test_a_server_on_another_machine_is_on_no_gpu_here_unless_gpus_says_so(connect, monkeypatch):
+    async def is_this_machine(host):
+        return False
+
+    monkeypatch.setattr("vrammon.plumbing.http.is_this_machine", is_this_machine)
+    assert [(await only(connect(Ollama, **more)[1])).device for more in ({}, {"gpus": ["03:00.0"]})] == [
+        "remote",
+        "gpu",
+    ]
+
+
+async def test_llamacpps_busy_check_wakes_no_sleeping_model_and_its_400_means_gone(connect):
+    server, adapter = connect(LlamaCpp)
+    server.load("model", 4, status="sleeping")
+    assert (await adapter.is_busy("model"), server.models["model"].status) == (False, "sleeping")
+    server.load("model", 4)
+    server.overrides["/slots"] = lambda handler: server.drop("model") or handler.reply(400)
+    assert await adapter.is_busy("model") is False
+    await adapter.unload("model")
+
+
+async def test_llamacpp_shows_each_failed_try(connect):
+    server, adapter = connect(LlamaCpp)
+    server.offered["large"], marks = 99, []
+    for _ in range(2):
+        server.infer("large")
+        await adapter.models()
+        marks.append(adapter.failed_loads["large"])
+    assert marks[0] != marks[1]
+
+
+@pytest.mark.parametrize(("names_requests", "other_is_busy"), [(True, False), (False, True)])
+async def test_llamaswaps_event_stream_shows_busy(connect, names_requests, other_is_busy):
+    server, adapter = connect(LlamaSwap)
+    server.names_requests = names_requests
+    assert await adapter.is_busy("model") is False
+    server.load("team/busy", 1, busy=True)
+    assert "s3cret" not in repr(await adapter.models())
+    assert (await adapter.is_busy("team/busy"), await adapter.is_busy("model")) == (True, other_is_busy)
+    await adapter.unload("team/busy")
+    with pytest.raises(CallError, match="every model"):
+        await adapter.unload("/")
+    assert server.unloaded == ["team/busy"]
+
+
+async def test_lmstudios_200_on_an_unknown_route_is_no_unload(connect):
+    server, adapter = connect(LmStudio)
+    server.overrides["/api/v1/models/unload"] = lambda handler: handler.reply(200, {"error": "Unexpected endpoint"})
+    with pytest.raises(CallError):
+        await adapter.unload("model")
+
+
 async def test_llamacpp_lists_only_what_holds_memory(connect):
     server, adapter = connect(LlamaCpp)
     for status in ("unloaded", "sleeping", "downloading", "loading"):
@@ -233,6 +304,28 @@ async def test_a_vllm_without_sleep_mode_says_how_to_start_it(connect):
     server, adapter = connect(Vllm)
     server.dev_mode = False
     assert "VLLM_SERVER_DEV_MODE=1" in (await only(adapter)).obstacle
+
+
+async def test_a_vllm_with_its_routes_but_without_the_flag_is_never_put_to_sleep(connect):
+    server, adapter = connect(Vllm)
+    server.sleep_mode = False
+    assert "--enable-sleep-mode" in (await only(adapter)).obstacle
+
+
+async def test_a_vllm_that_is_paused_or_draining_still_holds_its_memory(connect):
+    server, adapter = connect(Vllm)
+    server.is_paused = True
+    assert "paused" in (await only(adapter)).obstacle
+    server.is_paused, server.models["model"].running = False, 1
+    server.unload("model")
+    assert (await only(adapter)).busy
+
+
+async def test_a_comfyui_job_that_ran_out_of_memory_is_a_failed_load_and_no_finished_one(connect):
+    server, adapter = connect(ComfyUi)
+    loads = (await only(adapter)).loads
+    server.history["job"] = {"status": {"status_str": "error", "messages": [["execution_error", OUT_OF_MEMORY]]}}
+    assert ((await only(adapter)).loads, adapter.failed_loads) == (loads, {"comfyui": "job"})
 
 
 async def test_comfyui_is_one_model_whose_load_ends_with_each_job(connect):

@@ -52,6 +52,17 @@ def test_the_right_model_goes_across_servers_and_a_stream_is_never_cut(product, 
     assert (receipt["server"], receipt["outcome"], router.loaded()) == ("llama.cpp", "freed", [])
 
 
+def test_a_pin_on_a_model_made_from_another_holds_the_runner_that_they_share(product, ollama, rss_gpu):
+    rss_gpu.servers = [ollama]
+    ollama.ask("/api/create", {"model": "derived", "from": "first", "system": "Be brief.", "stream": False})
+    ollama.use("first")
+    ollama.use("derived")
+    rss_gpu.leave(100 * MIB)
+    product.configure({"servers": [ollama.entry], "models": [{"match": "derived", "pinned": True}]})
+    refused = product.run("make-room", "200MiB")
+    assert "first:latest stays: pinned" in refused.stderr and ollama.loaded() == ["first:latest"]
+
+
 @pytest.mark.parametrize("with_daemon", [True, False])
 def test_exec_makes_room_in_ollama(product, ollama, rss_gpu, with_daemon):
     rss_gpu.servers = [ollama]

@@ -111,7 +111,7 @@ async def serve(
         loop.add_signal_handler(number, wish.set)
     log.info("starting", version=VERSION, dry_run=settings.eviction.dry_run)
     if watch_config:
-        tasks.start(_watch_config(config, reload))
+        tasks.start(_watch_config(config, reload, lambda: load() == settings))
     try:
         async with Daemon(files, settings, load, config) as daemon:
             systemd.notify("READY=1")
@@ -141,7 +141,7 @@ async def _keep_reloading(daemon: Daemon, wanted: asyncio.Event) -> None:
         systemd.notify("READY=1")
 
 
-async def _watch_config(given: str | None, changed: asyncio.Event) -> None:
+async def _watch_config(given: str | None, changed: asyncio.Event, is_as_loaded: Callable[[], bool]) -> None:
     """By its content: Kubernetes swaps a link to a folder, and an editor may replace the file."""
 
     def content() -> bytes | None:
@@ -150,6 +150,8 @@ async def _watch_config(given: str | None, changed: asyncio.Event) -> None:
         return None
 
     loaded = seen = await off_loop(content)()
+    with suppress(ConfigError):
+        loaded = seen if await off_loop(is_as_loaded)() else None  # it may have changed during the start
     while True:
         await asyncio.sleep(WATCH_CONFIG_S)
         before, seen = seen, await off_loop(content)()
