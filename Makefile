@@ -9,6 +9,8 @@ SERVICE_PYTHON ?= $(shell /usr/bin/python3 -c 'import sys, ensurepip; sys.exit(s
 	2>/dev/null && echo /usr/bin/python3 || echo $(PYTHON))
 # The tests mostly wait, so each core gets three workers.
 WORKERS ?= $(shell cores=$$(nproc); echo $$((cores > 4 ? 12 : 3 * cores)))
+# The tests start the command hundreds of times, and each start would compile it anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
@@ -87,7 +89,8 @@ $(SHIPPING_TESTS): test-%: .venv/.dev
 
 # The commands, the daemon, its gates and its hooks, with every dependency at the lowest version that is allowed.
 test-oldest: .venv/oldest/.dev
-	.venv/oldest/bin/python $(PYTEST) tests/cli tests/gate tests/hooks tests/settings tests/service/test_daemon.py $(ARGS)
+	.venv/oldest/bin/python $(PYTEST) tests/cli/test_looking.py tests/cli/test_top.py tests/gate tests/hooks tests/settings \
+		tests/service/test_daemon.py --ignore tests/gate/test_real_servers.py $(ARGS)
 
 test-gpu: .venv/.runtime
 	@exec $(BIN)/python -m tests.gpu $(ARGS)

@@ -80,12 +80,11 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
     assert [each["model"] for each in receipts] == ["chat"]
     assert systemd.in_its_network(lambda: chat_through_the_gate(status)) == 200
 
+    # The overlay marks what it hides with a character device.
+    in_usr = "find", "/.changes/usr", "/usr/lib/systemd/system", "-name", "*vrammon*", "-not", "-type", "c"
+    assert "/usr/bin/vrammon" in systemd.out(*in_usr)
     systemd.out("dpkg", "--remove", "vrammon")
-    assert systemd.show("ActiveState") == "inactive"
-    assert (
-        systemd.out("find", "/.changes/usr", "/usr/lib/systemd/system", "-name", "*vrammon*", "-not", "-type", "c")
-        == ""
-    )
+    assert (systemd.show("ActiveState"), systemd.out(*in_usr)) == ("inactive", "")
     assert systemd.out("cat", CONFIG, HISTORY) == kept
 
     systemd.out("dpkg", "--purge", "vrammon")

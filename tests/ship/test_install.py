@@ -59,9 +59,9 @@ def test_install_honours_prefix_and_neither_it_nor_uninstall_touches_a_users_con
     assert config.read_text() == "interval: 2s\n"
 
 
-def test_an_upgrade_that_cannot_download_leaves_the_last_copy(stage):
-    before = files_under(stage)
-    done = run("make", "-C", REPOSITORY, "install", f"DESTDIR={stage}", PIP_NO_INDEX=1, PIP_CONFIG_FILE=os.devnull)
+def test_an_upgrade_that_cannot_download_leaves_the_last_copy(stage, folder):
+    before, nothing_to_be_had = files_under(stage), {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": folder}
+    done = run("make", "-C", REPOSITORY, "install", f"DESTDIR={stage}", **nothing_to_be_had)
     assert done.returncode != 0 and files_under(stage) == before
 
 
