@@ -7,16 +7,39 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import growth, idle, speed
+from tests.bench import gate, growth, idle, speed
+from tests.bench.rig import Row
+from tests.judgement import scores
+from tests.judgement.scenarios import SCENARIOS
 from tests.support.product import REPOSITORY
+
+# The most that each driver may score with ten seeds.
+JUDGEMENT = {
+    "default": {"disturbed": 32, "oom": 31, "cut": 13},
+    "running_out": {"disturbed": 2, "oom": 28},
+    "gate": {"disturbed": 2, "blocked": 4, "oom": 0, "cut": 0, "starved": 0},
+}
+
+
+def judgement():
+    runs = scores.play(SCENARIOS, 10, list(JUDGEMENT))
+    for driver, limits in JUDGEMENT.items():
+        row = scores.score([run for name in SCENARIOS for run in runs[name, driver]])
+        for column, limit in limits.items():
+            yield Row(f"Simulated judgement, {driver}: {column}", str(row[column]), str(limit), row[column] <= limit)
+
 
 GROUPS = {
     "latency": speed.latency,
     "idle": idle.idle_cost,
     "scrape": speed.scrape,
+    "memory": speed.memory,
     "count": speed.count,
+    "gate": gate.gate,
+    "rules": growth.rules,
     "scale": growth.scale,
     "soak": growth.soak,
+    "judgement": judgement,
 }
 
 if __name__ == "__main__":
@@ -26,7 +49,7 @@ if __name__ == "__main__":
     compileall.compile_dir(REPOSITORY / "vrammon", quiet=1)  # as an install does
     table = Table("What", "Measured", "Target", "", title=f"Simulated machines, Python {platform.python_version()}")
     for name in names:
-        print(f"Measuring {name}", file=sys.stderr)
         for row in GROUPS[name]():
+            print(f"{row.what}: {row.measured}", file=sys.stderr)
             table.add_row(row.what, row.measured, row.target, {True: "met", False: "MISSED", None: ""}[row.met])
     Console(width=130).print(table)

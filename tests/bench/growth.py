@@ -8,23 +8,25 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from prometheus_client import generate_latest
-from vrammon.monitor.collector import VrammonCollector
-
 from tests.bench.rig import Row, add_cards, bench_machine, own_places, resident_mib
 from tests.support.machines import Card
 from tests.support.waiting import free_port, soon
 from vrammon.machine.files import Files
 from vrammon.machine.processes import Scanner
-from vrammon.monitor.engine import Engine
+from vrammon.metrics.exposition import exposition
+from vrammon.metrics.series import points
+from vrammon.monitor.watcher import Watcher
+from vrammon.policy.actions import ListModels
 from vrammon.servers.embedded import Embedded
 from vrammon.service.daemon import Daemon
 from vrammon.settings import Settings
-from vrammon.values.models import Model
+from vrammon.values.models import Model, Wanted
 from vrammon.values.text import GIB
+from vrammon.values.wishes import Glance
 
 SMALL, LARGE = (8, 20, 2000), (80, 200, 20_000)  # GPUs, models, processes
 NOISE = 1.2  # ten times the size may measure as twelve times the cost
+RULES, MANY_MODELS = 1000, 8000
 SAMPLES, SETTLED_AFTER = 1_000_000, 200_000
 
 
@@ -60,23 +62,24 @@ async def _costs_ms(gpu_count, model_count, process_count):
             else:
                 machine.link(f"proc/{pid}/fd/0", "/dev/null")
         files, uses = Files(machine.root), itertools.count()
-        async with Engine(files, Settings(), None) as engine:
-            engine.observer.fleet.add(Embedded(server))
-            await soon(lambda: sum(len(gpu.models) for gpu in engine.status().gpus) == model_count)
+        watcher = Watcher(files, Settings(), None)
+        watcher.connections.add(adapter := Embedded(server))
+        async with watcher:
+            await soon(lambda: sum(len(gpu.models) for gpu in watcher.status().gpus) == model_count)
             await asyncio.sleep(5)  # the scans that follow the loads would be counted in the first steps
 
             async def list_models():
                 server.loaded[2000] = Model("model2000", pid=2000, last_used=next(uses))
-                await engine.observer.fleet.list_again(patiently=True)
+                await watcher.connections.list(ListModels(adapter.traits.address, Wanted()))
 
             async def scan():
-                Scanner(files).scan(engine.planner.cards, [], thorough=True)
+                Scanner(files, watcher.reader.drivers).scan(watcher.reader.cards, thorough=True)
 
             async def scrape():
-                generate_latest(VrammonCollector(engine.figures))
+                exposition(points(watcher, watcher.status()))
 
             steps = {
-                "a sample": engine.observer.sample,
+                "a sample": watcher.next_reading,
                 "a list of models": list_models,
                 "a scan of every process": scan,
                 "a scrape": scrape,
@@ -93,6 +96,38 @@ async def _cpu_ms(step):
     started = time.process_time()
     await step()
     return 1000 * (time.process_time() - started)
+
+
+def rules():
+    """The longest that the loop is held up while it takes in the models, and then a reload."""
+    stall_ms = asyncio.run(_longest_stall_ms())
+    yield Row(f"Longest stall with {RULES:,} rules and {MANY_MODELS:,} models", f"{stall_ms:.0f} ms")
+
+
+async def _longest_stall_ms():
+    with bench_machine() as (machine, _):
+        Card(machine)
+        settings = {"models": [{"match": f"*rule{number}*", "priority": 1} for number in range(RULES)]}
+        watcher, stalls = Watcher(Files(machine.root), Settings.from_dict(settings), None), []
+        for number in range(MANY_MODELS // 1000):
+            server = Models()
+            server.name, server.loaded = f"server{number}", {each: Model(f"m{number}-{each}") for each in range(1000)}
+            watcher.connections.add(Embedded(server))
+
+        async def tick():
+            while True:
+                before = time.perf_counter()
+                await asyncio.sleep(0.001)
+                stalls.append(time.perf_counter() - before)
+
+        ticking = asyncio.create_task(tick())
+        async with watcher:
+            await asyncio.sleep(5)
+            watcher.configure(Settings.from_dict({"models": settings["models"][::-1]}))
+            await asyncio.sleep(5)
+            assert len(watcher.status().gpus[0].models) == MANY_MODELS
+        ticking.cancel()
+        return 1000 * max(stalls)
 
 
 def soak():
@@ -125,34 +160,30 @@ async def _soak(machine, places):
             }
         )
 
-    async def sample_until(check):
-        nonlocal samples
-        while not check():
-            await engine.observer.sample()
-            samples += 1
-
     samples, rounds, early = 0, 0, None
-    async with Daemon(Files(machine.root), settings(0)) as daemon:
-        engine = daemon.engine
-        engine.observer.fleet.add(Embedded(server))
+    daemon = Daemon(Files(machine.root), settings(0), lambda: settings(rounds))
+    watcher = daemon.watcher
+    watcher.connections.add(Embedded(server))
+    async with daemon:
         while samples < SAMPLES:
             rounds += 1
             card.hold("game", 0)
             card.hold("model", 12)
             server.loaded[f"model{rounds}"] = Model(f"model{rounds}", size=12 * GIB)
-            await daemon.reload(lambda number=rounds: settings(number))
-            await engine.observer.refresh()
+            await daemon.reload()
+            await watcher.ask(Glance())
             card.hold("game", 11)
-            engine.observer.alarm.ring()
-            await sample_until(lambda number=rounds: engine.evictor.evictions.total() == number)
+            while watcher.evictions.total() < rounds:
+                await watcher.next_reading()
+                samples += 1
             if samples >= SETTLED_AFTER and not early:
-                early = await _footprint(engine)
-        return early, await _footprint(engine), engine.evictor.evictions.total(), rounds
+                early = await _footprint(watcher)
+        return early, await _footprint(watcher), watcher.evictions.total(), rounds
 
 
-async def _footprint(engine):
+async def _footprint(watcher):
     await asyncio.sleep(1)  # for the last hook to end
-    series = sum(len(family.samples) for family in VrammonCollector(engine.figures).collect())
+    series = len(list(points(watcher, watcher.status())))
     gc.collect()
     descriptors, threads = (len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task"))
     return {"resident MiB": resident_mib(os.getpid()), "descriptors": descriptors, "threads": threads, "series": series}

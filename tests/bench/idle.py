@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from tests.bench.rig import Row, bench_machine, cpu_seconds, own_places
 from tests.support.machines import Card
-from tests.support.standins import Ollama, StandIns
+from tests.support.standins import ComfyUi, LlamaCpp, Ollama, StandIns
 
 WARM_UP_S, WINDOW_S = 20, 120
 PROCESSES = 2000
@@ -19,14 +19,14 @@ def idle_cost():
         for _ in range(PROCESSES):
             _run_until_closed(stack, ["sleep", "600"])
 
-        def daemon(used_gib, *, with_server=False, real_processes=False):
+        def daemon(used_gib, *, servers=(), real_processes=False):
             machine, product = stack.enter_context(bench_machine())
             card, settings = Card(machine), own_places(product)
             card.hold("other", used_gib)
-            if with_server:
-                ollama = standins.start(Ollama, card)
-                ollama.load("model", 4, expires_at="2300-01-01T00:00:00Z")
-                settings["servers"] = [ollama.entry()]
+            for kind in servers:
+                server = standins.start(kind, card)
+                server.load("model", 1.25, expires_at="2300-01-01T00:00:00Z")
+                settings.setdefault("servers", []).append(server.entry())
             if real_processes:
                 shutil.rmtree(machine.root / "proc")
                 machine.link("proc", "/proc")
@@ -34,7 +34,7 @@ def idle_cost():
 
         pids = {
             "idle": daemon(2),
-            "server": daemon(2, with_server=True),
+            "server": daemon(2, servers=(Ollama, LlamaCpp, ComfyUi)),
             "fastest": daemon(0.79 * 24),
             "crowded": daemon(2, real_processes=True),
         }
@@ -49,7 +49,7 @@ def idle_cost():
         return Row(what, f"{percent:.3f}% of a core", f"{target}%", percent <= target)
 
     yield row("Idle CPU, one GPU", share["idle"], 0.2)
-    yield row("Idle CPU, with a server listed", share["server"], 0.3)
+    yield row("Idle CPU, with three servers listed", share["server"], 0.2)
     yield Row("earlyoom --dryrun", f"{share['earlyoom']:.3f}% of a core" if "earlyoom" in share else "not installed")
     yield row(f"Added by {PROCESSES:,} real processes", share["crowded"] - share["idle"], 0.1)
     yield row("CPU at the fastest poll, one GPU", share["fastest"], 1.2)

@@ -45,6 +45,6 @@ def cpu_seconds(pid):
     return time.clock_gettime(~pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives
 
 
-def resident_mib(pid):
+def resident_mib(pid, field="VmRSS"):
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(fields["VmRSS"].split()[0]) * 1024 / MIB
+    return int(fields[field].split()[0]) * 1024 / MIB

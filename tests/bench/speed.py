@@ -10,9 +10,10 @@ from http.client import HTTPConnection
 from tests.bench.rig import Row, add_cards, bench_machine, own_places, resident_mib
 from tests.support.machines import Card
 from tests.support.product import http
-from tests.support.standins import Ollama, StandIns
+from tests.support.standins import Lemonade, LlamaCpp, Ollama, StandIns
 from tests.support.waiting import eventually, free_port
 from vrammon.simulation.machine import device_folder
+from vrammon.values.text import GIB, MIB
 
 CROSSINGS, MODEL_GIB = 60, 0.25
 SCRAPES, COUNTS = 500, 30
@@ -47,25 +48,41 @@ def latency():
 def scrape():
     exporter = shutil.which("prometheus-node-exporter") or shutil.which("node_exporter")
     with bench_machine() as (machine, product):
-        for place, gpu in enumerate(add_cards(machine, 8)):
+        gpus = add_cards(machine, 8)
+        for place, gpu in enumerate(gpus):
             _add_what_node_exporter_reads(machine, place, gpu)
-        daemon = product.start()
+        daemon = product.start(own_places(product) | {"interval": "50ms"})
         ports = [int(daemon.url.rpartition(":")[2]), *([free_port()] if exporter else [])]
         peer = exporter and _start_node_exporter(exporter, machine, ports[1])
         try:
-            ours, *theirs = _median_scrapes_ms(ports)
+            ours, *theirs = _median_scrapes_ms(ports, machine, gpus)
         finally:
             if peer:
                 peer.kill()
                 peer.wait()
-        daemon.status()
-        resident = resident_mib(daemon.process.pid)
     if theirs:
         measured = f"{ours:.2f} ms; node_exporter {theirs[0]:.2f} ms"
-        yield Row("Scrape of eight GPUs", measured, "twice node_exporter", ours <= 2 * theirs[0])
+        yield Row("Scrape of eight GPUs", measured, "node_exporter's", ours <= theirs[0])
     else:
-        yield Row("Scrape of eight GPUs", f"{ours:.2f} ms; node_exporter is not installed", "twice node_exporter")
-    yield Row("Resident memory, eight GPUs", f"{resident:.1f} MiB", "55 MiB", resident <= 55)
+        yield Row("Scrape of eight GPUs", f"{ours:.2f} ms; node_exporter is not installed", "node_exporter's")
+
+
+def memory():
+    for gates, target in ((0, 48), (3, 52)):
+        with bench_machine() as (machine, product), StandIns() as standins:
+            gpus = add_cards(machine, 8)
+            servers = [standins.start(kind) for kind in (Ollama, LlamaCpp, Lemonade)[:gates]]
+            entries = [server.entry(gate="127.0.0.1:0", gpus=gpus[:1]) for server in servers]
+            daemon = product.start(own_places(product) | {"servers": entries})
+            for server, state in zip(servers, daemon.status()["servers"], strict=True):
+                server.offered["model"] = 1
+                for _ in range(20):
+                    assert http(f"{state['gate']}/v1/chat/completions", {"model": "model"})[0] == 200
+            for _ in range(SCRAPES):
+                daemon.get("/metrics")
+            resident = resident_mib(daemon.process.pid)
+        what = "Resident memory, eight GPUs" + f" and {gates} gates" * bool(gates)
+        yield Row(what, f"{resident:.1f} MiB", f"{target} MiB", resident <= target)
 
 
 def count():
@@ -96,11 +113,14 @@ def _start_node_exporter(exporter, machine, port):
     return peer
 
 
-def _median_scrapes_ms(ports):
-    """Turn about, each on one kept connection."""
+def _median_scrapes_ms(ports, machine, gpus):
+    """Turn about, each on one kept connection, and each time with new counters that the daemon has read."""
     connections = {HTTPConnection("127.0.0.1", port): [] for port in ports}
-    for _ in range(SCRAPES):
+    for number in range(SCRAPES):
+        for gpu in gpus:
+            machine.set_used(gpu, "vram", 12 * GIB + number * MIB)
         for connection, times in connections.items():
+            time.sleep(0.04)
             started = time.perf_counter()
             connection.request("GET", "/metrics")
             connection.getresponse().read()

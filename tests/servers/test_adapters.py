@@ -328,6 +328,15 @@ async def test_a_comfyui_job_that_ran_out_of_memory_is_a_failed_load_and_no_fini
     assert ((await only(adapter)).loads, adapter.failed_loads) == (loads, {"comfyui": "job"})
 
 
+async def test_while_no_memory_moves_comfyui_is_asked_one_question_and_no_job_is_missed(connect):
+    server, adapter = connect(ComfyUi)
+    before = await only(adapter)
+    server.requests.clear()
+    assert await adapter.models(Wanted(still=True)) == [before] and server.paths() == ["/history"]
+    server.history["job"] = {"status": {"status_str": "success"}}
+    assert (await adapter.models(Wanted(still=True)))[0].loads == before.loads + 1
+
+
 async def test_comfyui_is_one_model_whose_load_ends_with_each_job(connect):
     server, adapter = connect(ComfyUi, name="painter")
     server.queued = 1

@@ -5,12 +5,11 @@ import mmap
 import os
 import re
 import tempfile
-import threading
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -27,6 +26,7 @@ MAX_INFLATED_BYTES = 16 * MIB
 UPLOAD_PATIENCE_S = 60.0
 MOST_PARTS = 1000
 
+T = TypeVar("T")
 Fields = dict[str, bytes]
 
 
@@ -41,10 +41,15 @@ class Bodies:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.total, self.in_ram = folder, 0, 0
-        self.mapping = threading.Lock()  # a mapped file counts as resident, so one at a time
+        self._turn = asyncio.Lock()
         self.fault = Fault(
             "cannot keep a request's body; it passes without room being made", "bodies can be kept again"
         )
+
+    async def off_loop(self, call: Callable[..., T], *arguments: Any) -> T:
+        """One at a time: each thread keeps memory of its own, and a mapped file counts as resident."""
+        async with self._turn:
+            return await off_loop(call)(*arguments)
 
     @contextmanager
     def of(self, request: web.BaseRequest) -> Iterator["Body"]:
@@ -79,10 +84,10 @@ class Body:
                 chunk = await content.readany()
             self.claim(self._on_disk + len(self._tail) + len(chunk))
             self._tail += chunk
-            bodies.in_ram += len(chunk)
+            bodies.in_ram, chunk = bodies.in_ram + len(chunk), b""
             if self._file or self._claimed > IN_RAM_BYTES or bodies.in_ram > IN_RAM_TOTAL_BYTES:
                 try:
-                    await off_loop(self._write_out)(bytes(self._tail))
+                    await bodies.off_loop(self._write_out, self._tail)
                 except OSError as error:
                     return bodies.fault.report(f"{bodies.folder}: {error.strerror}")
                 bodies.fault.report(None)
@@ -95,7 +100,7 @@ class Body:
         if not self.is_whole:
             return {}
         if self._file or "Content-Encoding" in self._request.headers:
-            return await off_loop(self._fields_off_the_loop)()
+            return await self._bodies.off_loop(self._fields_off_the_loop)
         return _fields(self._tail, self._request.headers.get("Content-Type", ""))
 
     def to_send(self) -> bytes | AsyncIterator[bytes] | None:
@@ -111,7 +116,7 @@ class Body:
         if self._file:
             self._file.close()
 
-    def _write_out(self, data: bytes) -> None:
+    def _write_out(self, data: bytearray) -> None:
         if self._file is None:
             self._bodies.folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._bodies.folder, buffering=0)  # noqa: SIM115
@@ -121,7 +126,7 @@ class Body:
 
     def _fields_off_the_loop(self) -> Fields:
         headers = self._request.headers
-        with self._bodies.mapping, suppress(zlib.error, OSError, ValueError):
+        with suppress(zlib.error, OSError, ValueError):
             data = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) if self._file else self._tail
             if headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
                 data = bytearray(zlib.decompressobj(zlib.MAX_WBITS + 32).decompress(data, MAX_INFLATED_BYTES))
@@ -131,7 +136,9 @@ class Body:
     async def _chunks(self) -> AsyncIterator[bytes]:
         for offset in range(0, self._on_disk, CHUNK_BYTES) if self._file else ():
             assert self._file
-            yield await off_loop(os.pread)(self._file.fileno(), min(CHUNK_BYTES, self._on_disk - offset), offset)
+            yield await self._bodies.off_loop(
+                os.pread, self._file.fileno(), min(CHUNK_BYTES, self._on_disk - offset), offset
+            )
         yield bytes(self._tail)
         async for chunk in self._request.content.iter_any():
             yield chunk

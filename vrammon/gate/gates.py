@@ -35,7 +35,7 @@ class Gate(web.Server):
             lingering_time=LINGER_S,
             max_line_size=forwarding.MAX_HEADER_BYTES,
             max_field_size=forwarding.MAX_HEADER_BYTES,
-            read_bufsize=CHUNK_BYTES,
+            read_bufsize=CHUNK_BYTES // 4,
         )
         self._shared, self.upstream = shared, upstream
         self.running: dict[asyncio.Task[Any], bool] = {}  # with whether it is worth waiting for
@@ -58,6 +58,7 @@ class Gate(web.Server):
 
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
+        transport.max_size = CHUNK_BYTES  # type: ignore[attr-defined]  # of one read; many uploads add up
         self._transports[handler], self._idle[handler] = transport, None
         if len(self._transports) > MAX_CONNECTIONS:
             longest_idle = next(iter(self._idle))

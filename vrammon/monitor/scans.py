@@ -14,7 +14,7 @@ from vrammon.policy.ownership import held_bytes
 from vrammon.values.hardware import Card, Measure
 from vrammon.values.text import MIB
 
-QUIET_S, SOONEST_S = 5.0, 1.0
+QUIET_S, SOONEST_S = 10.0, 1.0
 QUICK_SHARE, THOROUGH_SHARE, URGENT_SHARE = 0.0005, 0.0002, 0.02  # of a core
 MOVED_BYTES, UNEXPLAINED_BYTES = 64 * MIB, 128 * MIB
 PATIENCE_S, FIRST_PATIENCE_S = 1.0, 10.0  # of whoever waits for one

@@ -41,7 +41,8 @@ class Policy:
         orders.end_pins(state)
         _take_in(state, event)
         life.pass_time(state)
-        _serve_demands(state)
+        if state.demands:
+            _serve_demands(state)
         schedule.plan_ahead(state)
         is_binding = any(isinstance(action, Unload | Conclude) for action in state.actions)
         if is_binding or isinstance(event, events.Patrol | events.Stopping):

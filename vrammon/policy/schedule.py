@@ -16,7 +16,8 @@ STUCK_SCAN_S = 2.0
 
 def listing_of(state: State, server: Server, *, anew: bool = False) -> ListModels:
     server.asked_for_processes = bool(state.ownership.shared.get(server.traits.address))
-    return ListModels(server.traits.address, Wanted(state.pin_patterns, server.asked_for_processes, anew))
+    wanted = Wanted(state.pin_patterns, server.asked_for_processes, anew, not anew and _is_still(state, server))
+    return ListModels(server.traits.address, wanted)
 
 
 def can_tell_more(state: State, server: Server) -> bool:
@@ -72,10 +73,13 @@ def _listing_period_s(state: State, server: Server) -> float:
         return LOADING_S
     if state.demands and any(model.is_busy or model.life == "loading" for model in server.models.values()):
         return 2 * LOADING_S
-    gpus = state.gpus.values()
-    if server.up and any(gpu.fell_at > server.asked_at for gpu in gpus):  # a model of its may have gone by itself
+    if server.up and any(gpu.fell_at > server.asked_at for gpu in state.gpus.values()):  # one may have gone by itself
         return 2 * LOADING_S
-    is_still = all(gpu.level == "ok" and gpu.moved_at < server.asked_at - USUAL_S for gpu in gpus)
-    if is_still and server.up and not state.demands and server.traits.remembers_use:
+    if _is_still(state, server) and server.traits.remembers_use:
         return max(USUAL_S, min(STILL_S, STILL_INTERVALS * state.settings.interval_s))
     return USUAL_S
+
+
+def _is_still(state: State, server: Server) -> bool:
+    is_calm = all(gpu.level == "ok" and gpu.moved_at < server.answered_at - USUAL_S for gpu in state.gpus.values())
+    return is_calm and bool(server.up) and not (state.demands or state.loads or state.leaving)

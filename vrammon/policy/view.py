@@ -46,7 +46,8 @@ def view_of(state: State) -> View:
 
 
 def _gpu(state: State, gpu: GpuState) -> Gpu:
-    measure, card, decision = gpu.measure, gpu.measure.card, shortage.decide(state, gpu)
+    measure, card = gpu.measure, gpu.measure.card
+    decision = shortage.decide(state, gpu) if state.ownership.in_memory_of(measure) else shortage.Decision(None, [], [])
     holders, unowned = state.ownership.holders_of(measure)
     return Gpu(
         id=card.id,
@@ -71,7 +72,7 @@ def _gpu(state: State, gpu: GpuState) -> Gpu:
         evictable=None if measure.pressure is None else state.most_held(decision.queue, gpu),
         models=tuple(_verdicts(decision, gpu)),
         driver=min(measure.driver_bytes, unowned or 0),
-        reserved=sum(reservations.outstanding(state, gpu).values()),
+        reserved=sum(reservations.outstanding(state, gpu).values()) if state.reservations else 0,
         waiting=tuple(
             Waiter(
                 who=each.who or "",

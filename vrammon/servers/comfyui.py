@@ -65,7 +65,7 @@ class ComfyUi(HttpAdapter):
 
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)
-        self._seen = Seen()
+        self._seen, self._listed = Seen(), list[Listed]()
 
     @classmethod
     def runs_as(cls, program: Program) -> bool:
@@ -77,6 +77,9 @@ class ComfyUi(HttpAdapter):
             self._seen = earlier._seen
 
     async def listing(self, wanted: Wanted) -> list[Listed]:
+        was_idle = self._listed and not self._seen.queued and self._seen.last_job is not None
+        if wanted.still and was_idle and (await self._last_job())[0] == self._seen.last_job:
+            return self._listed  # a job that had begun would have moved memory
         queued = (await self.get("/prompt", Prompt)).exec_info.queue_remaining
         on_gpus = [each for each in (await self.get("/system_stats", Stats)).devices if each.type != "cpu"]
         size, seen = sum(device.torch_vram_total for device in on_gpus), self._seen
@@ -90,7 +93,8 @@ class ComfyUi(HttpAdapter):
         # On NVIDIA its default allocator keeps the weights out of PyTorch's figure.
         shown = size if size >= LEFTOVER_BYTES else None
         model = Listed(self.traits.name, shown, busy=queued > 0, loads=seen.jobs, doubtful=not (shown or queued))
-        return [model] if on_gpus else []
+        self._listed = [model] if on_gpus else []
+        return self._listed
 
     async def unload(self, name: str) -> None:
         # unload_models alone moves the weights to host RAM, which is no gain on unified memory.
@@ -106,8 +110,9 @@ class ComfyUi(HttpAdapter):
         return Load(self.traits.name, device="elsewhere" if on_cpu else "gpu")
 
     async def _last_job(self) -> tuple[str | None, bool]:
-        """Its id, and whether it ran out of memory."""
+        """Its id, which is empty before the first and None if that cannot be read, and whether it ran out of memory."""
         with suppress(CallError):
             for name, job in reversed((await self.get("/history?max_items=1", dict[str, Job])).items()):
                 return name, job.ran_out
+            return "", False
         return None, False

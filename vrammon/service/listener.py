@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
@@ -23,10 +24,14 @@ QUIET = logging.Logger("vrammon.http", logging.CRITICAL)  # a stranger's bad req
 class _BoundedServer(web.Server):
     def __init__(self, handler: Handler) -> None:
         async def handle(request: web.BaseRequest) -> web.StreamResponse:
+            response = await handler(request)
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                await response.write_eof()
             if request.transport:
                 self._allow(request.protocol, request.transport, NEXT_REQUEST_S)
             await asyncio.sleep(0)  # a client that pipelines requests must let the loop turn
-            return await handler(request)
+            return response
 
         super().__init__(
             handle,

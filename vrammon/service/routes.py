@@ -7,10 +7,10 @@ from importlib.resources import files
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from vrammon.control.messages import Trends
 from vrammon.metrics.exposition import exposition
+from vrammon.metrics.process import process_exposition
 from vrammon.metrics.series import points
 from vrammon.service.face import Service
 from vrammon.service.listener import Listener
@@ -66,11 +66,9 @@ class Routes:
     def __init__(self, service: Service) -> None:
         self._service, watcher = service, service.watcher
         self.listener = Listener(self._handle)
-        registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
         self._always: dict[str, Route] = {
             "/metrics": lambda: _reply(
-                exposition(points(watcher, watcher.status())) + generate_latest(registry), METRICS_TYPE
+                exposition(points(watcher, watcher.status())) + process_exposition(), METRICS_TYPE
             ),
             "/healthz": lambda: _reply("stalled\n", status=503) if watcher.is_stalled else _reply("ok\n"),
         }

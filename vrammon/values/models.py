@@ -62,6 +62,7 @@ class Wanted(Struct, frozen=True):
     pins: Patterns = field(default_factory=Patterns)  # whether a loaded model also goes by one of these
     processes: bool = False  # its processes could not be matched to its models
     anew: bool = False  # a model may go on this list, so nothing remembered will do
+    still: bool = False  # no memory has moved since the last list
 
 
 class Listing(Struct, frozen=True):
