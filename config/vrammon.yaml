@@ -12,10 +12,11 @@ eviction:
   dry_run: false # true: decide and report, but unload nothing
   min_idle: 10s
 
-# With no servers, vrammon only watches. `vrammon doctor` prints the lines for those that it finds.
+# With no servers, vrammon only watches. `vrammon setup` adds those that it finds.
+# Clients that use a server's gate get room made before their model loads.
 servers:
-#  - {kind: ollama, url: "http://127.0.0.1:11434"}
-#  - {kind: llama.cpp, url: "http://127.0.0.1:8080"}
+#  - {kind: ollama, url: "http://127.0.0.1:11434", gate: "127.0.0.1:11435"}
+#  - {kind: llama.cpp, url: "http://127.0.0.1:8080", gate: "127.0.0.1:8081"}
 
 # The first match counts. The lowest priority goes first.
 models:
@@ -25,3 +26,4 @@ models:
 hooks:
 #  - {events: [critical], command: [/usr/local/bin/shed], repeat: 30s}
 #  - {events: [evicted, eviction_failed], webhook: "http://127.0.0.1:9000/gpu"}
+#  - {events: [evicted, spilled], notify: "ntfy://ntfy.example/gpu"}

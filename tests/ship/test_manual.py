@@ -17,8 +17,9 @@ from tests.support.product import REPOSITORY, VRAMMON
 from tests.support.standins import ComfyUi, Ollama
 from tests.support.waiting import eventually
 from vrammon import cli
-from vrammon.machine import chips
-from vrammon.metrics.series import SERIES
+from vrammon.machine.drivers import chips
+from vrammon.metrics.series import SERIES, series_of
+from vrammon.servers import KINDS
 from vrammon.settings import entries, schema, thresholds
 from vrammon.values.text import GIB
 
@@ -66,15 +67,15 @@ def test_the_defaults_that_it_shows_are_the_defaults(folder):
 
 def test_every_yaml_example_is_valid():
     examples = [block for page in PAGES for block in blocks(page.read_text(), "yaml")]
-    assert len([vrammon.Settings.from_dict(yaml.load(block, yaml.BaseLoader)) for block in examples]) == 4
+    assert examples and all(vrammon.Settings.from_dict(yaml.load(block, yaml.BaseLoader)) for block in examples)
 
 
 def test_every_event_field_kind_and_apu_is_named():
-    assert all(f"`{event}`" in section("configuration.md", "hooks") for event in entries.EVENTS)
+    assert named(section("configuration.md", "Events")) == set(entries.EVENTS)
     assert all(f"`{field.name}`" in section("configuration.md", "Events") for field in structs.fields(vrammon.Event))
     assert named(section("commands.md", "JSON")) == {field.name for field in structs.fields(vrammon.Gpu)}
     ports = {row[0].strip(" `"): row[1].strip() for row in rows(section("servers.md", "Servers"))[1:]}
-    assert ports == {kind: str(entries.DEFAULT_PORTS.get(kind, "")) for kind in entries.KINDS}
+    assert ports == {kind: str(adapter.port or "") for kind, adapter in KINDS.items()}
     listed = set(re.findall(r"gfx\w+", section("pressure.md", "Which chips are unified")))
     assert listed >= set(map(chips.gfx_name, chips.APU_BY_GFX))
 
@@ -82,9 +83,13 @@ def test_every_event_field_kind_and_apu_is_named():
 def test_the_metrics_page_has_every_series_with_its_labels_and_every_alert(product, machine, standins):
     machine.add_amd(DGPU2, 0x1586, 110501, (0, GIB), (GIB, 32 * GIB))
     machine.add_process(500, "game", {DGPU2: (0, GIB)})
-    daemon = product.start({"servers": [standins.start(Ollama).entry()]})
+    daemon = product.start({"servers": [standins.start(Ollama).entry(gate="127.0.0.1:0")]})
     product.out("status")  # which waits for a list and a scan
-    served = {sample.name: set(sample.labels) for sample in daemon.samples() if sample.name.startswith("vrammon")}
+    served = {
+        series_of(sample.name): set(sample.labels) - {"le"}
+        for sample in daemon.samples()
+        if sample.name.startswith("vrammon")
+    }
     documented = {row[0].strip(" `"): set(re.findall(r"\w+", row[1])) for row in rows(section("metrics.md", "Series"))}
     assert documented == served and documented.keys() == SERIES.keys()
     alerts = re.findall(r"alert: (\w+)", (REPOSITORY / "config/prometheus/alerts.yml").read_text())
@@ -102,7 +107,8 @@ def test_the_commands_page_has_every_option():
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = path or page.name
             assert (page.parent / path).exists(), (page, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
