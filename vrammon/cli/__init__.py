@@ -1,5 +1,7 @@
 """The command line. Each command is one file, which is imported only when it runs."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from io import TextIOWrapper
@@ -31,5 +33,6 @@ class _Commands(click.Group):
 @click.version_option(VERSION, prog_name="vrammon", message="%(prog)s %(version)s")
 def main() -> None:
     """Tell the truth about GPU memory, and make idle models give way before it runs out."""
+    atexit.register(gc.freeze)  # collecting on the way out is a fifth of a short command's time
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,7 +12,6 @@ import msgspec
 from vrammon.hooks import notifier
 from vrammon.plumbing import children
 from vrammon.plumbing.errors import CallError
-from vrammon.plumbing.http import Client
 from vrammon.plumbing.threads import off_loop
 from vrammon.settings.entries import HookSettings
 from vrammon.values.reports import Event, event_fields
@@ -50,6 +49,8 @@ def _variable(value: object) -> str:
 
 def webhook(url: str, timeout_s: float) -> Action:
     async def act(event: Event) -> None:
+        from vrammon.plumbing.http import Client  # aiohttp is a third of a short command's time
+
         client, json = Client(), msgspec.json.encode(event_fields(event))
         try:
             reply = await client.request("POST", url, timeout_s, json=json, read_body=False)
