@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
-PYTEST := -m pytest --numprocesses $(WORKERS) --dist worksteal
+PYTEST := -m pytest --numprocesses $(WORKERS) --maxschedchunk 1
 SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes
 
 HOME_DIR := $(PREFIX)/lib/vrammon

@@ -17,6 +17,17 @@ settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.real_servers"]
 
+# Files whose tests mostly wait go first, and those that only compute go last, so that no core idles at the end.
+ORDER = ("slow_start", "demo", "real_servers", "gpu/", "faults", "prometheus", "tests/page", "", "tests/policy")
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        path = item.nodeid.partition("::")[0]
+        return next((number for number, part in enumerate(ORDER) if part and part in path), ORDER.index(""))
+
+    items.sort(key=place)
+
 
 @pytest.fixture
 def folder():
@@ -26,7 +37,7 @@ def folder():
 
 
 @pytest.fixture(autouse=True)
-def own_environment(monkeypatch, folder):
+def own_environment(monkeypatch, folder, request):
     for name in list(os.environ):
         if name.endswith("_VISIBLE_DEVICES") or name in (
             "NOTIFY_SOCKET",
@@ -37,6 +48,8 @@ def own_environment(monkeypatch, folder):
             "SUDO_USER",
         ):
             monkeypatch.delenv(name)
+    if not request.node.get_closest_marker("shipping"):  # else each start spends 0.1 s on the system's certificates
+        monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
     (folder / "vrammon.yaml").touch()
     monkeypatch.setenv("VRAMMON_CONFIG", str(folder / "vrammon.yaml"))
     monkeypatch.setenv("VRAMMON_TEST_SYSTEM", str(folder / "system"))

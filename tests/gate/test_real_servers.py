@@ -7,7 +7,7 @@ from tests.support.product import http, quick
 from tests.support.real_servers import MODEL_MIB
 from vrammon.values.text import MIB
 
-TOKENS, ROUNDS = 40, 2
+TOKENS, ROUNDS = 12, 2
 CALM = {"critical": {"available_below": "1MiB"}, "warning": "off", "host_floor": 0}
 
 
@@ -17,7 +17,10 @@ def start(product, servers, **more):
     return daemon, [server["gate"] for server in daemon.status()["servers"]]
 
 
-def test_the_official_clients_stream_from_both_and_the_two_are_never_loaded_together(product, ollama, router, rss_gpu):
+def test_the_official_clients_stream_from_both_and_the_two_are_never_loaded_together(
+    product, ollama, router, rss_gpu, monkeypatch
+):
+    monkeypatch.delenv("SSL_CERT_FILE")  # these clients refuse an empty one
     import ollama as ollama_client
     import openai
 

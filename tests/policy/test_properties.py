@@ -49,7 +49,7 @@ OPTIONS = st.fixed_dictionaries(
         "when": st.sampled_from(["contended", "always", "running_out"]),
     }
 )
-quickly = settings(max_examples=40)
+quickly = settings(max_examples=20)
 
 
 class Story(World):

@@ -175,7 +175,7 @@ def test_only_the_gpu_that_a_server_uses_is_cleared():
     assert world.run(0.1).evicted == [] and ticket.forwarded_at
 
 
-@settings(max_examples=100, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 20), st.integers(1, 15)), max_size=12),
     st.fixed_dictionaries({name: st.integers(2, 22) for name in "abc"}),

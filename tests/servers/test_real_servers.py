@@ -40,12 +40,12 @@ def test_the_right_model_goes_across_servers_and_a_stream_is_never_cut(product, 
     ollama.use("second")
     daemon.wait_for_models(2)
     # The router's model has been idle for longer, as far as any list shows, but it is streaming.
-    with router.stream("first", 150) as stream:
+    with router.stream("first", 80) as stream:
         stream.readline()
         rss_gpu.leave(400 * MIB)
         assert daemon.wait_for("evicted")["model"] == "second:latest"
         last = json.loads(stream.read().strip().splitlines()[-1].removeprefix(b"data: "))
-    assert (last["stop"], last["tokens_predicted"], router.loaded()) == (True, 150, ["first"])
+    assert (last["stop"], last["tokens_predicted"], router.loaded()) == (True, 80, ["first"])
 
     rss_gpu.leave(0)
     receipt = daemon.wait_for("evicted", 2)

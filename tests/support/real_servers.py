@@ -1,5 +1,6 @@
 """A real Ollama and a real llama.cpp router, on the CPU. A simulated GPU's counter follows their runners' RSS."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -23,11 +24,18 @@ CARD_GIB = 4
 
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
-    from tests.support.make_gguf import write
+    """Written once for all the workers, each file with its digest beside it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "weights"
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for seed, file in enumerate((folder / "first.gguf", folder / "second.gguf")):
+            if not file.with_suffix(".sha256").exists():
+                from tests.support.make_gguf import write
 
-    folder = tmp_path_factory.mktemp("weights")
-    for seed, name in enumerate(("first", "second")):
-        write(str(folder / f"{name}.gguf"), MODEL_MIB, seed, embedding=False)
+                write(str(file), MODEL_MIB, seed, embedding=False)
+                file.with_suffix(".sha256").write_text(hashlib.sha256(file.read_bytes()).hexdigest())
     return folder
 
 
@@ -46,6 +54,7 @@ def serving(argv, environment, url, log):
 class RealServer:
     def __init__(self, kind, url, process):
         self.entry, self.url, self.process = {"kind": kind, "url": url}, url, process
+        self._strangers = set()
 
     def ask(self, path, body=None):
         status, text = http(self.url + path, body)
@@ -55,11 +64,15 @@ class RealServer:
     def runners(self):
         """The RSS of each child, by pid."""
         sizes = {}
-        for stat in Path("/proc").glob("[0-9]*/stat"):
+        present = set(filter(str.isdigit, os.listdir("/proc")))
+        self._strangers &= present
+        for pid in present - self._strangers:
             with suppress(OSError):
-                fields = stat.read_text().rpartition(")")[2].split()
+                fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
                 if int(fields[1]) == self.process.pid:
-                    sizes[int(stat.parent.name)] = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+                    sizes[int(pid)] = int(fields[21]) * os.sysconf("SC_PAGE_SIZE")
+                else:
+                    self._strangers.add(pid)
         return sizes
 
 
@@ -98,7 +111,7 @@ def ollama(folder, weights):
     with serving([program("ollama"), "serve"], environment, url, folder / "ollama.log") as process:
         server = RealOllama("ollama", url, process)
         for file in weights.glob("*.gguf"):
-            digest = hashlib.sha256(file.read_bytes()).hexdigest()
+            digest = file.with_suffix(".sha256").read_text()
             (folder / f"ollama/blobs/sha256-{digest}").symlink_to(file)
             parameters = {"num_thread": 1, "num_gpu": 0}
             model = {"model": file.stem, "files": {file.name: f"sha256:{digest}"}, "parameters": parameters}

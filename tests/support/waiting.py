@@ -13,7 +13,7 @@ def eventually(check):
     deadline = time.monotonic() + PATIENCE_S
     while not (found := check()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.03)
+        time.sleep(0.05)
     return found
 
 
