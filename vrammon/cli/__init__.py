@@ -16,6 +16,7 @@ COMMANDS = (
     *("count", "pick", "make-room", "exec"),
     *("run", "check-config", "snapshot", "demo"),
 )
+RARELY = 100_000
 
 
 class _Commands(click.Group):
@@ -25,6 +26,9 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
+        # A short command is mostly imports, which leave no garbage, and looking for some is a quarter of its time.
+        gc.set_threshold(RARELY)
+        atexit.register(gc.freeze)
         command: click.Command = import_module(f"vrammon.cli.{cmd_name.replace('-', '_')}").command
         return command
 
@@ -33,6 +37,5 @@ class _Commands(click.Group):
 @click.version_option(VERSION, prog_name="vrammon", message="%(prog)s %(version)s")
 def main() -> None:
     """Tell the truth about GPU memory, and make idle models give way before it runs out."""
-    atexit.register(gc.freeze)  # collecting on the way out is a fifth of a short command's time
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import sys
 
 import click
@@ -6,6 +7,8 @@ from msgspec import structs
 
 from vrammon.cli.common import NO, WRONG_CALL, Here, fail, works_here
 from vrammon.settings import Settings, places, units
+
+COLLECT_AFTER = 700  # allocations, as Python has it: garbage must not add to what stays resident
 
 
 @click.command("run")
@@ -34,6 +37,8 @@ def command(here: Here, listen: str | None, dry_run: bool, watch_config: bool) -
     except ValueError as error:
         fail(WRONG_CALL, f"--listen: {error}")
     keep_capabilities_from_children()
+    gc.freeze()
+    gc.set_threshold(COLLECT_AFTER)
     log = log_to_stderr()
     try:
         asyncio.run(serve(here.files, settings, load, here.config, watch_config=watch_config))
