@@ -7,8 +7,8 @@ PREFIX ?= $(if $(FOR_SYSTEM),/usr/local,$(HOME)/.local)
 # The service cannot see into home directories, so it prefers the system's Python to one from pyenv or conda.
 SERVICE_PYTHON ?= $(shell /usr/bin/python3 -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' \
 	2>/dev/null && echo /usr/bin/python3 || echo $(PYTHON))
-# The tests mostly wait, so each core gets three workers.
-WORKERS ?= $(shell cores=$$(nproc); echo $$((cores > 4 ? 12 : 3 * cores)))
+# The tests mostly wait, so each core gets four workers.
+WORKERS ?= $(shell cores=$$(nproc); echo $$((cores > 3 ? 12 : 4 * cores)))
 # The tests start the command hundreds of times, and each start would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+gc.set_threshold(100_000)  # each worker holds every test, and looking through them for garbage is slow
 
 pytest_plugins = ["tests.support.real_servers"]
 

@@ -11,7 +11,7 @@ import pytest
 import vrammon
 from tests.support.product import VRAMMON, Daemon, http
 from tests.support.standins import LlamaCpp
-from tests.support.waiting import eventually, program, require
+from tests.support.waiting import eventually, program
 from vrammon.setup import units
 
 STARTING = ["daemon-reload", "enable --now vrammon"]
@@ -127,7 +127,7 @@ class TestAsRoot:
 
     def test_it_installs_the_system_service_and_its_user(self, host, folder, monkeypatch):
         monkeypatch.setattr(units, "HIDDEN_FROM_THE_SERVICE", ())
-        require(units.why_root_may_not_run_it() is None, "a clone that only root may change")
+        monkeypatch.setattr(units, "why_root_may_not_run_it", lambda: None)  # the clone may lie anywhere
         monkeypatch.setenv("SUDO_USER", "ann")
         assert "ann may from the next login" in host.setup()
         etc = folder / "system/etc"
