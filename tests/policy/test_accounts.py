@@ -156,6 +156,14 @@ def test_a_pin_that_cannot_be_checked_holds_and_says_why():
     assert world.run(5).evicted == ["model"]
 
 
+@pytest.mark.parametrize(("match", "name"), [("Cafe\u0301*", "caf\xe9-7b"), ("caf\xe9", "CAFE\u0301")])
+def test_a_pin_holds_however_its_accents_were_typed(match, name):
+    world = World(settings={"models": [{"match": match, "pinned": True}]})
+    world.load(name, 9)
+    world.run(30).take("game", 14.5)
+    assert world.run(60).evicted == [] and world.reasons()[name] == "pinned"
+
+
 def test_a_restore_waits_for_what_the_model_gave_way_to():
     world = with_models({"model": 10}, needs_restore=True, one_model=True)
     world.take("game", 13)

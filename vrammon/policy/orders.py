@@ -3,7 +3,7 @@
 from vrammon.policy import reservations, rules, telling
 from vrammon.policy.state import State
 from vrammon.values.launches import Answer
-from vrammon.values.names import Patterns, literal
+from vrammon.values.names import Patterns, folded, literal
 from vrammon.values.saved import Command
 from vrammon.values.wishes import Amend, Order, Pause, Pin, Unpin
 
@@ -55,11 +55,11 @@ def _same_pins(state: State, name: str) -> list[str]:
     models = [model for model in state.models() if rules.is_called(model, name) and not _is_a_server(state, name)]
     of_models = (pin for pin in state.pins if not _is_a_server(state, pin))
     same = {pin for pin in of_models if any(rules.is_called(model, pin) for model in models)}
-    return [pin for pin in state.pins if pin in same or pin.lower() == name.lower()]
+    return [pin for pin in state.pins if pin in same or folded(pin) == folded(name)]
 
 
 def _is_a_server(state: State, name: str) -> bool:
-    return any(server.traits.name.lower() == name.lower() for server in state.servers.values())
+    return any(folded(server.traits.name) == folded(name) for server in state.servers.values())
 
 
 def _pin(state: State, order: Pin) -> Answer:

@@ -8,6 +8,7 @@ from vrammon.policy.launches import DRY_RUN
 from vrammon.policy.records import Demand, Model, Waivers
 from vrammon.policy.state import State
 from vrammon.values.launches import Answer
+from vrammon.values.names import folded
 from vrammon.values.text import GIB, size_text, span_text
 from vrammon.values.wishes import Removal
 
@@ -119,10 +120,10 @@ def _choose_targets(state: State, demand: Demand, wish: Removal) -> tuple[str, .
 
 def _servers_down(state: State, wish: Removal) -> tuple[str, ...]:
     """What they hold is unknown."""
-    names = {name.lower() for name in wish.names}
+    names = set(map(folded, wish.names))
     down = (each for each in state.servers.values() if each.up is False)
     return tuple(
-        f"{each.traits.name} is down: {each.cause}" for each in down if not names or each.traits.name.lower() in names
+        f"{each.traits.name} is down: {each.cause}" for each in down if not names or folded(each.traits.name) in names
     )
 
 

@@ -6,6 +6,7 @@ from vrammon.policy import reservations
 from vrammon.policy.gpus import GpuState
 from vrammon.policy.records import Model, Reason, Waivers
 from vrammon.policy.state import State
+from vrammon.values.names import folded
 from vrammon.values.text import span_text
 
 UNDER_FLOOR = Waivers(contention=True, doubling=True)
@@ -126,4 +127,4 @@ def why_it_is_on_no_gpu(model: Model) -> Reason:
 def is_called(model: Model, name: str) -> bool:
     """By the user, who may also mean every model of its server."""
     names = model.traits.name, model.name, *(model.listed.aliases if model.listed else ())
-    return name.lower() in map(str.lower, names)
+    return folded(name) in map(folded, names)

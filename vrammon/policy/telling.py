@@ -11,6 +11,7 @@ from vrammon.policy.levels import RANKS, ignored_limits
 from vrammon.policy.records import Server
 from vrammon.policy.state import State
 from vrammon.values.messages import level_message
+from vrammon.values.names import folded
 from vrammon.values.reports import Event, timestamp
 from vrammon.values.text import size_text
 
@@ -70,7 +71,7 @@ def unknown_names(state: State, names: Sequence[str]) -> tuple[str, ...]:
     models = [model for model in state.models() if model.life != "gone"]
     servers = [server.traits.name for server in state.servers.values()]
     for name in names:
-        if name.lower() not in map(str.lower, servers) and not any(rules.is_called(model, name) for model in models):
+        if folded(name) not in map(folded, servers) and not any(rules.is_called(model, name) for model in models):
             loaded = ", ".join(sorted({model.name for model in models})[:MOST_NAMED]) or "none"
             return (
                 f"No loaded model or server is called {name!r}.",

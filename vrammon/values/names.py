@@ -1,11 +1,17 @@
 """Matches models' names against the patterns of the configuration."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from fnmatch import translate
 from functools import lru_cache
 
 REMEMBERED_NAMES = 2**16  # twice what the most servers can list
+
+
+def folded(name: str) -> str:
+    """The same in any letter case, and whether an accent is one character or two, as in a file name from a Mac."""
+    return unicodedata.normalize("NFC", name).lower()
 
 
 def literal(name: str) -> str:
@@ -18,18 +24,18 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str] = ()) -> None:
         self.patterns = tuple(patterns)
-        self._literal = {pattern.lower(): place for place, pattern in reversed(list(enumerate(self.patterns)))}
+        self._literal = {folded(pattern): place for place, pattern in reversed(list(enumerate(self.patterns)))}
         self._wild = [place for place, pattern in enumerate(self.patterns) if re.search(r"[*?[]", pattern)]
         # The empty group at the end of each alternative says which one matched.
-        self._expression = re.compile("|".join(f"{translate(self.patterns[place].lower())}()" for place in self._wild))
+        self._expression = re.compile("|".join(f"{translate(folded(self.patterns[place]))}()" for place in self._wild))
         self._place_of = lru_cache(REMEMBERED_NAMES)(self._match)
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
 
     def first(self, names: Iterable[str]) -> int | None:
-        """The place of the first pattern that matches any of the names, in any letter case."""
-        return min((place for name in names for place in self._place_of(name.lower())), default=None)
+        """The place of the first pattern that matches any of the names."""
+        return min((place for name in names for place in self._place_of(folded(name))), default=None)
 
     def _match(self, name: str) -> list[int]:
         places = [self._literal[name]] if name in self._literal else []
