@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,15 @@ def test_with_no_gpu_it_says_so_once_and_keeps_serving(product):
     daemon.wait_for_samples(5)
     assert [line["event"] for line in daemon.logged()].count("no GPU found") == 1 and "vrammon demo" in daemon.text
     assert (daemon.get("/healthz"), daemon.status()["gpus"], daemon.stop()) == ((200, "ok\n"), [], 0)
+
+
+def test_without_a_gate_nothing_of_it_or_of_the_terminal_is_loaded(product, card, standins):
+    daemon = product.start(quick(servers=[standins.start(Ollama).entry()]), PYTHONPROFILEIMPORTTIME="1")
+    daemon.wait_for_samples(2)
+    loaded = re.findall(r"\| +(\S+)$", daemon.text, re.MULTILINE)
+    assert "aiohttp" in loaded and not [
+        name for name in loaded if name.startswith(("vrammon.gate", "rich.", "apprise"))
+    ]
 
 
 def test_metrics_are_clean_and_what_is_unknown_is_absent(product, machine, standins):

@@ -75,9 +75,12 @@ class Files:
             return None
 
 
+THIS_MACHINE = Files()  # where vrammon and its callers run, whatever root is watched
+
+
 def boot_id(files: Files) -> str | None:
     path = "proc/sys/kernel/random/boot_id"
-    return files.text(path) or Files().text(path)
+    return files.text(path) or THIS_MACHINE.text(path)
 
 
 def uptime() -> float:

@@ -3,9 +3,8 @@
 import resource
 import time
 
-from vrammon.machine.files import Files
+from vrammon.machine.files import THIS_MACHINE
 
-THIS_MACHINE = Files()
 STARTED_AT = time.time()
 SERIES = (
     ("process_virtual_memory_bytes", "gauge", "Virtual memory size in bytes."),

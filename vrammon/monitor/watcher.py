@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from vrammon.history.store import Store
-from vrammon.machine.files import Files, boot_id
+from vrammon.machine.files import THIS_MACHINE, Files, boot_id
 from vrammon.machine.identity import started_at
 from vrammon.machine.reader import Reader
 from vrammon.monitor.engine import Engine
@@ -23,7 +23,6 @@ from vrammon.values.saved import Command
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
 STALLED = "vrammon's loop has stalled"
 WAIT_BUCKETS_S = (0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 240.0, float("inf"))
-THIS_MACHINE = Files()  # commands run here, whatever root is watched
 
 
 @dataclass

@@ -13,8 +13,9 @@ import msgspec
 
 from vrammon.control import messages
 from vrammon.control.messages import Ask, Done, Reply
+from vrammon.machine.files import THIS_MACHINE
 from vrammon.machine.identity import parent_of
-from vrammon.monitor.watcher import THIS_MACHINE, command_of
+from vrammon.monitor.watcher import command_of
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.service.face import Service
