@@ -203,13 +203,28 @@ async def test_a_websocket_carries_text_bytes_its_protocol_and_its_close(rig, mi
     assert (seen.path_qs, seen.headers["Origin"], f"http://{seen.host}") == ("/ws?clientId=me", "http://o", mirror.gate)
 
 
-async def test_a_websocket_that_its_server_refuses_is_refused(rig, mirror):
+@pytest.mark.parametrize("status", [401, 302, 200])
+async def test_any_other_answer_to_a_websocket_comes_back_whole(rig, mirror, status):
     async def answer(request):
-        return web.Response(status=403)
+        return web.Response(status=status, text="no", headers={"Location": "/elsewhere"})
+
+    mirror.answer, headers = answer, {"Connection": "Upgrade", "Upgrade": "websocket"}
+    async with rig.session.get(f"{mirror.gate}/ws", headers=headers, allow_redirects=False) as reply:
+        assert (reply.status, await reply.text(), reply.headers["Location"]) == (status, "no", "/elsewhere")
+    assert [each.path for each in mirror.seen] == ["/ws"]
+
+
+async def test_an_old_client_sees_the_end_of_a_stream(mirror):
+    async def answer(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b"whole")
+        return response
 
     mirror.answer = answer
-    with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
-        await rig.session.ws_connect(f"{mirror.gate}/ws")
+    reader, writer = await raw(mirror.gate, b"GET /x HTTP/1.0\r\nConnection: keep-alive\r\n\r\n")
+    assert (await reader.read()).endswith(b"\r\n\r\nwhole")
+    writer.close()
 
 
 async def test_a_reload_keeps_a_stream_even_if_its_gate_has_gone(rig, mirror):

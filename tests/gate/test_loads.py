@@ -94,8 +94,9 @@ async def test_nothing_goes_for_a_host_or_origin_that_the_server_refuses(rig, id
             + b'\r\n--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nwanted\r\n--b--\r\n',
             {"Content-Type": "multipart/form-data; boundary=b"},
         ),
+        (b'\xef\xbb\xbf{"prompt": "\\ud83d", "changed": NaN, "model": "wanted"} and more', {}),
     ],
-    ids=["large", "compressed", "after a file"],
+    ids=["large", "compressed", "after a file", "not quite JSON"],
 )
 async def test_the_model_is_found_wherever_it_is_in_a_body(rig, idle, wanting, data, headers):
     server = wanting(Ollama)
@@ -192,6 +193,78 @@ async def test_a_sleeping_vllm_is_woken_once_there_is_room(rig, standins, card, 
     assert (await rig.ask(vllm, "unknown"), other.unloaded) == (404, [])
     assert await asyncio.gather(rig.ask(vllm, "engine"), rig.ask(vllm, "engine")) == [200, 200]
     assert (other.unloaded, vllm.failed, vllm.paths().count("/wake_up")) == (["wanted"], [], 1)
+
+
+async def test_a_route_that_vllms_key_does_not_guard_wakes_it_without_one(rig, standins, card, folder):
+    vllm = standins.start(Vllm, card)
+    vllm.load("engine", 18)
+    vllm.drop("engine")
+    vllm.key = "s3cret"
+    (folder / "key").write_text(vllm.key)
+    await rig.start(vllm.entry(gate="127.0.0.1:0", api_key_file=str(folder / "key")))
+    assert (await rig.ask(vllm, "engine"), vllm.models) == (401, {})
+    await rig.ask(vllm, "engine", "/score")
+    assert list(vllm.models) == ["engine"]
+
+
+async def test_a_request_that_reached_vllm_just_after_it_was_put_to_sleep_wakes_it(rig, standins, card):
+    vllm = standins.start(Vllm, card)
+    vllm.load("engine", 18)
+    await rig.start(vllm)
+    vllm.drop("engine")
+    assert await rig.ask(vllm, "engine") == 200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unloaded"), [([], []), (["--n-cpu-moe", "30"], ["idle"]), (["--cpu-moe"], ["idle"])]
+)
+async def test_a_file_that_is_too_large_gets_room_if_it_is_split(rig, idle, wanting, folder, arguments, unloaded):
+    server = wanting(LlamaCpp)
+    with (folder / "model.gguf").open("wb") as file:
+        file.truncate(60 * GIB)
+    server.arguments = ["--model", str(folder / "model.gguf"), *arguments]
+    await rig.start(*entries(idle, server))
+    assert (await rig.ask(server, "wanted"), idle.unloaded) == (200 if unloaded else 500, unloaded)
+
+
+async def test_nothing_goes_for_a_llama_cpp_request_that_loads_nothing(rig, idle, wanting):
+    server = wanting(LlamaCpp)
+    server.load("wanted", 0, status="sleeping")
+    await rig.start(*entries(idle, server))
+    assert [await rig.ask(server, "wanted", path) for path in ("/api/show", "/v1/chat/completion")] == [404, 404]
+    async with rig.session.get(f"{rig.gate(server)}/props?model=wanted") as reply:
+        assert (reply.status, idle.unloaded) == (200, [])
+
+
+async def test_room_is_made_although_ollama_cannot_list_its_sizes(rig, idle, wanting):
+    server = wanting(Ollama)
+    server.overrides["/api/tags"] = lambda handler: handler.reply(500)
+    await rig.start(*entries(idle, server))
+    assert (await rig.ask(server, "wanted"), idle.unloaded) == (200, ["idle"])
+
+
+async def test_a_request_that_could_not_be_examined_is_not_cut_and_the_log_says_why(rig, wanting, caplog):
+    server, other = wanting(LlamaCpp), wanting(Lemonade)
+    server.has_slots = False
+    server.may_answer.clear()
+    await rig.start(server, other, eviction={"turn": 0})
+    server.overrides["/props"] = lambda handler: handler.reply(503)
+    first = asyncio.create_task(rig.ask(server, "wanted"))
+    await soon(lambda: server.running)
+    second = asyncio.create_task(rig.ask(other, "wanted"))
+    await soon(lambda: [each for each in rig.gpu.waiting if "busy" in each.reason])
+    server.may_answer.set()
+    assert await asyncio.gather(first, second) == [200, 200] and "/props answered 503" in caplog.text
+
+
+async def test_nothing_goes_for_a_server_that_stops_while_its_request_waits(rig, idle, wanting):
+    server = wanting(LlamaCpp)
+    idle.models["idle"].busy = True
+    await rig.start(*entries(idle, server), eviction={"turn": 0})
+    answer = asyncio.create_task(rig.ask(server, "wanted"))
+    await soon(lambda: rig.gpu.waiting)
+    server.close()
+    assert (await answer, idle.unloaded) == (502, [])
 
 
 @pytest.mark.parametrize(("address", "status"), [("127.0.0.1:0", 200), ("0.0.0.0:0", 403)])

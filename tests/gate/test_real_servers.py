@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.product import http, quick
 from tests.support.real_servers import MODEL_MIB
+from tests.support.standins import Lemonade
 from vrammon.values.text import MIB
 
 TOKENS, ROUNDS = 12, 2
@@ -86,3 +87,17 @@ def test_nothing_goes_for_what_the_real_servers_would_not_load(product, ollama, 
         http(f"{ollama_gate}/api/generate", {"model": "first", "keep_alive": "0s"})[0],
     ]
     assert statuses == [404, 403, 403, 200] and router.loaded() == ["second"]
+
+
+def test_a_model_made_from_a_resident_one_gets_room_for_its_longer_context(product, ollama, rss_gpu, standins):
+    rss_gpu.servers, idle = [ollama], standins.start(Lemonade)
+    idle.load("idle", 1)
+    ollama.ask("/api/create", {"model": "long", "from": "first", "parameters": {"num_ctx": 8192}, "stream": False})
+    ollama.use("first")
+    rss_gpu.leave(500 * MIB)
+    servers = [ollama.entry | {"gate": "127.0.0.1:0"}, idle.entry()]
+    daemon = product.start(quick(servers=servers, thresholds=CALM, models=[{"match": "long", "needs": "1GiB"}]))
+    daemon.wait_for_models(2)
+    request = {"model": "long", "prompt": "a", "stream": False, "options": {"num_predict": 1}}
+    assert http(f"{daemon.status()['servers'][0]['gate']}/api/generate", request)[0] == 200
+    assert (idle.unloaded, ollama.loaded()) == (["idle"], ["long:latest"])

@@ -4,35 +4,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from tests.support.gated import ask, gated, keep_asking, resident
 from tests.support.machines import DGPU2
-from tests.support.world import World
 from vrammon.values.text import GIB
 from vrammon.values.wishes import Pause
-
-
-def gated(sizes=None, *, traits=None, **options):
-    """One server for each model, named after it."""
-    world = World(**options)
-    for name, size in (sizes or {"a": 14, "b": 16}).items():
-        world.add_server(name, gated=True, **(traits or {}).get(name, {})).sizes[name] = size
-    return world.run(1)
-
-
-def ask(world, name, work_s=1.0):
-    return world.request(name, name, work_s)
-
-
-def keep_asking(world, name, tickets, pause_s=2.0):
-    if not tickets or (tickets[-1].ended_at and world.now >= tickets[-1].ended_at + pause_s):
-        tickets.append(ask(world, name, 3))
-    world.after(0.5, lambda: keep_asking(world, name, tickets, pause_s))
-
-
-def resident(world, *names):
-    for name in names:
-        ask(world, name)
-        world.run(4)
-    return world
 
 
 def test_a_model_in_the_way_goes_once_it_has_been_idle_for_min_idle():
@@ -173,6 +148,70 @@ def test_only_the_gpu_that_a_server_uses_is_cleared():
     world.load("idle", 20, "elsewhere")
     ticket = ask(world.run(60), "b")
     assert world.run(0.1).evicted == [] and ticket.forwarded_at
+
+
+def test_a_load_that_fits_beside_a_waiting_one_does_not_wait_behind_it():
+    world = gated({"a": 14, "b": 16, "small": 1, "large": 8})
+    ask(world, "a", 100)
+    waiting = ask(world.run(5), "b")
+    small, large = ask(world.run(1), "small"), ask(world, "large")
+    assert world.run(5) and (small.outcome, large.forwarded_at, waiting.forwarded_at) == ("served", None, None)
+    assert world.run(100) and waiting.outcome == "served"
+
+
+@pytest.mark.parametrize("rule", [{"pinned": True}, {"priority": 5}])
+def test_a_server_that_swaps_does_not_choose_between_models_that_the_user_has_ranked(rule):
+    world = gated({"a": 10}, traits={"a": {"swaps": True}}, settings={"models": [{"match": "dear"} | rule]})
+    world.load("dear", 10, "a")
+    world.run(5).load("cheap", 10, "a")
+    ticket = ask(world.run(60), "a")
+    assert world.run(10).evicted == ["cheap"] and ticket.outcome == "served"
+
+
+@pytest.mark.parametrize(("size", "held_after_s"), [(14, 1), (2, 31)], ids=["for room", "for its own reasons"])
+def test_requests_cannot_keep_a_server_from_swapping_their_model_out(size, held_after_s):
+    world = gated({"a": 14}, traits={"a": {"swaps": True}})
+    world.servers["a"].sizes["b"], serve = size, world._serve
+    world._serve = lambda ticket, server, name, work_s: name == "b" or serve(ticket, server, name, work_s)
+    swap = resident(world, "a").run(60).request("a", "b")
+    later = ask(world.run(held_after_s), "a")
+    assert world.run(1) and swap.forwarded_at and later.progress == ["Waiting for b, whose turn it is"]
+    world.give_up(swap)
+    assert world.run(5) and later.outcome == "served"
+
+
+@pytest.mark.parametrize("wait_s", [0, 600])
+def test_a_launch_takes_turns_with_a_model_that_answers_through_its_gate(wait_s):
+    world, tickets = gated({"a": 14}), []
+    for second in range(25, 45):
+        world.after(second, lambda: tickets.append(ask(world, "a", 5)))
+    ask(world, "a", 26)
+    launch = world.run(5).launch(12, wait_s=wait_s)
+    assert world.run(20).evicted == [] and launch.progress == ["Waiting for a to finish its answer and go"]
+    assert world.run(15).evicted == ["a"] and launch.granted and "cut" not in {each.outcome for each in tickets}
+
+
+@pytest.mark.parametrize("why", ["pause", "dry run"])
+def test_a_sleeping_server_is_not_woken_without_room_when_none_may_be_made(why):
+    traits = {"b": {"needs_restore": True, "one_model": True}}
+    world = gated(traits=traits, settings={"eviction": {"dry_run": why == "dry run", "max_wait": "20s"}})
+    resident(world, "a").run(60).order(Pause(600 if why == "pause" else None))
+    refused = ask(world, "b")
+    assert world.run(25).restored == [] and f"not made during a {why}" in refused.refusal
+    world.servers["a"].models.clear()
+    served = ask(world, "b")
+    assert world.run(5).restored == ["b"] and served.outcome == "served"
+
+
+def test_a_job_that_the_gate_did_not_see_begin_keeps_what_it_needs():
+    rules = [{"match": "render", "needs": "18GiB"}]
+    world = gated({"a": 14}, settings={"models": rules})
+    world.add_server("render", gated=True, queues_jobs=True, one_model=True)
+    world.load("render", 5, "render", busy=True)
+    ticket = ask(world.run(60), "a")
+    assert world.run(30) and not ticket.forwarded_at
+    world.change("render", busy=False)
+    assert world.run(10).evicted == [] and ticket.outcome == "served"
 
 
 @settings(max_examples=25, phases=[Phase.generate])

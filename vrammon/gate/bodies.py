@@ -1,6 +1,7 @@
 """The body of a request that may have to wait. A large one waits in an unlinked file, since RAM may be short."""
 
 import asyncio
+import json
 import mmap
 import os
 import re
@@ -23,6 +24,7 @@ IN_RAM_BYTES, IN_RAM_TOTAL_BYTES = MIB, 4 * MIB
 CHUNK_BYTES = 64 * 1024
 MAX_FIELD_BYTES = 16 * 1024  # a model's name and its options are shorter
 MAX_INFLATED_BYTES = 16 * MIB
+MAX_LOOSE_BYTES = MIB  # reading these makes an object of every value
 UPLOAD_PATIENCE_S = 60.0
 MOST_PARTS = 1000
 
@@ -103,6 +105,10 @@ class Body:
             return await self._bodies.off_loop(self._fields_off_the_loop)
         return _fields(self._tail, self._request.headers.get("Content-Type", ""))
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._claimed
+
     def to_send(self) -> bytes | AsyncIterator[bytes] | None:
         """As often as it is needed, if it is whole."""
         return self._chunks() if self._file or not self.is_whole else bytes(self._tail) or None
@@ -151,8 +157,16 @@ def _fields(data: bytearray | mmap.mmap, content_type: str) -> Fields:
     try:
         values = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, ValueError, RecursionError):
-        return {}
+        return _loose_fields(data) if len(data) <= MAX_LOOSE_BYTES else {}
     return {name: bytes(memoryview(value)[:MAX_FIELD_BYTES]) for name, value in values.items()}
+
+
+def _loose_fields(data: bytearray | mmap.mmap) -> Fields:
+    """Servers take more than JSON: ComfyUI's workflows have NaN, and Ollama ignores whatever follows the object."""
+    with suppress(ValueError, RecursionError, AttributeError):
+        values, _ = json.JSONDecoder().raw_decode(bytes(data).decode("utf-8-sig", "replace").lstrip())
+        return {name: json.dumps(value).encode()[:MAX_FIELD_BYTES] for name, value in values.items()}
+    return {}
 
 
 def _form_fields(data: bytearray | mmap.mmap, boundary: bytes) -> Fields:

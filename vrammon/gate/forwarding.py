@@ -35,8 +35,24 @@ class Relayed(web.StreamResponse):
         await super()._write_headers()
 
 
+class NoUpgrade(Exception):
+    def __init__(self, reply: aiohttp.ClientResponse) -> None:
+        self.reply = reply
+
+
+async def _insist_on_upgrades(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would follow a handshake's redirect, and drop the body of its refusal."""
+    reply = await send(request)
+    if reply.status != 101 and is_websocket(request):
+        raise NoUpgrade(reply)
+    return reply
+
+
 def new_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
+        middlewares=[_insist_on_upgrades],
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -52,7 +68,7 @@ def end_to_end(headers: Mapping[str, str], *dropped_prefixes: str) -> CIMultiDic
     return CIMultiDict((name, value) for name, value in kept if not name.lower().startswith(dropped_prefixes))
 
 
-def is_websocket(request: web.BaseRequest) -> bool:
+def is_websocket(request: web.BaseRequest | aiohttp.ClientRequest) -> bool:
     return request.headers.get("Upgrade", "").lower() == "websocket"
 
 
@@ -72,6 +88,8 @@ async def send(
 async def relay(request: web.BaseRequest, reply: aiohttp.ClientResponse, first: bytes = b"") -> web.StreamResponse:
     """`first` has been read from the reply already."""
     response = Relayed(reply)
+    if request.version < aiohttp.HttpVersion11 and reply.content_length is None:  # only that can mark its end
+        response.force_close()
     try:
         await response.prepare(request)
         while not reply.content.at_eof():
@@ -92,8 +110,9 @@ async def relay_websocket(session: aiohttp.ClientSession, url: str, request: web
         server = await session.ws_connect(
             target, headers=headers, protocols=protocols, autoping=False, max_msg_size=MAX_MESSAGE_BYTES
         )
-    except aiohttp.WSServerHandshakeError as refusal:
-        return web.Response(status=refusal.status if refusal.status >= 300 else 502)
+    except NoUpgrade as refusal:
+        async with refusal.reply as reply:
+            return await relay(request, reply)
     client = web.WebSocketResponse(
         protocols=[server.protocol or ""], autoping=False, compress=False, max_msg_size=MAX_MESSAGE_BYTES
     )

@@ -2,7 +2,6 @@
 
 import re
 import time
-from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -14,16 +13,18 @@ from vrammon.gate import forwarding
 from vrammon.gate.bodies import Bodies, Body, TooMuch
 from vrammon.monitor.tickets import Released, Ticket
 from vrammon.monitor.watcher import WAIT_BUCKETS_S, GateTally, Watcher
+from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import cause_of
 from vrammon.policy import actions, events
 from vrammon.servers.calls import Call
-from vrammon.servers.http_adapter import HttpAdapter
+from vrammon.servers.http_adapter import HttpAdapter, Refused
 from vrammon.values.models import Load, Use
 from vrammon.values.wishes import Visit
 
 MAX_WAITING = 256  # at all the gates together
 RETRY_AFTER_S = 10  # OpenAI's clients try again only if it is under two minutes
 MAX_ERROR_BYTES = 64 * 1024
+UNREADABLE = Use("")
 STOPPING = "the gate is closing, because the daemon is stopping"
 
 
@@ -68,7 +69,9 @@ class Passage:
             with self._shared.bodies.of(request) as body:
                 forwarding.invite_body(request)
                 await body.read()
-                use = self._adapter.use_of(Call(request.method, self._path, request.query, await body.fields()))
+                fields = await body.fields()
+                use = self._adapter.use_of(Call(request.method, self._path, request.query, fields))
+                use = use or (UNREADABLE if not fields and not body.is_empty else None)
                 return await (self._visit(use, body) if use else self._forward(body.to_send()))
         except TooMuch as limit:
             return self._refusal(limit.status, str(limit))
@@ -104,8 +107,8 @@ class Passage:
             while True:
                 match STOPPING if shared.is_stopping else await ticket.next():
                     case actions.Examine(gpu_bytes=gpu_bytes):
-                        load = await self._examine(use, gpu_bytes)
-                        shared.watcher.tell(events.Examined(ticket.number, load, at=time.monotonic()))
+                        load, error = await self._examine(use, gpu_bytes)
+                        shared.watcher.tell(events.Examined(ticket.number, load, error, at=time.monotonic()))
                     case actions.Progress() if not is_waiting:
                         if shared.waiting >= MAX_WAITING:
                             self._outcome = "expired"
@@ -130,12 +133,17 @@ class Passage:
                 shared.waiting, self._tally.waiting = shared.waiting - 1, self._tally.waiting - 1
                 self._waited_s = (self._waited_s or 0.0) + time.monotonic() - since
 
-    async def _examine(self, use: Use, gpu_bytes: int) -> Load | None:
+    async def _examine(self, use: Use, gpu_bytes: int) -> tuple[Load | None, str | None]:
+        if use is UNREADABLE:
+            return None, "no model's name could be read in its body"
         headers = forwarding.end_to_end(self._request.headers, "content-", "accept", "if-", "range", "sec-websocket-")
-        with suppress(Exception):  # whatever is wrong, the server can tell the client itself
+        try:
             load = await self._adapter.load_for(use, headers, gpu_bytes)
-            return load and msgspec.structs.replace(load, device="remote" if self._adapter.is_remote else load.device)
-        return None
+        except Refused:  # the server can tell the client itself
+            return None, None
+        except Exception as error:  # only a CallError is sure to quote nothing
+            return None, str(error) if isinstance(error, CallError) else type(error).__name__
+        return load and msgspec.structs.replace(load, device="remote" if self._adapter.is_remote else load.device), None
 
     async def _send(self, body: forwarding.Payload) -> aiohttp.ClientResponse:
         return await forwarding.send(self._shared.session, self._adapter.settings.url, self._request, body)

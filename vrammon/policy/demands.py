@@ -40,7 +40,7 @@ class Queue:
     claimed: Counter[str] = field(default_factory=Counter)  # bytes, by GPU
     closed: dict[Key, str] = field(default_factory=dict)  # models whose turn is over, and whose turn is next
     awaited: dict[Key, Demand] = field(default_factory=dict)  # the oldest request that waits for each model
-    queued_on: list[set[str]] = field(default_factory=list)  # the GPUs of each launch that waits for room
+    queued_on: list[tuple[str, set[str]]] = field(default_factory=list)  # each launch that waits, with its GPUs
 
 
 def make(state: State, ticket: int, wish: Wish, who: str | None, waivers: Waivers, wait_s: float = 0.0) -> Demand:

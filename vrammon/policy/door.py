@@ -72,7 +72,8 @@ def _take_in(state: State, event: events.Event) -> None:
         case events.Looked() if demand := state.demands.get(event.ticket):
             demands.looked(state, demand)
         case events.Examined() if demand := state.demands.get(event.ticket):
-            demand.examined, demand.load, demand.who = True, event.load, event.load.model if event.load else demand.who
+            demand.examined, demand.load, demand.doubt = True, event.load, event.error
+            demand.who = event.load.model if event.load else demand.who
         case events.LoadFailed() if demand := state.in_flight.get(event.ticket):
             visits.load_failed(state, demand, may_retry=event.may_retry)
         case events.DemandEnded() if demand := state.in_flight.pop(event.ticket, None):

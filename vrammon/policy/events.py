@@ -58,6 +58,7 @@ class Looked(Event, frozen=True):
 class Examined(Event, frozen=True):
     ticket: int
     load: Load | None  # None: its server would refuse the request
+    error: str | None = None  # or else it did not say
 
 
 class LoadFailed(Event, frozen=True):

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from vrammon.policy.accounts import MOST, QUIET_S
 from vrammon.policy.baselines import SIGNIFICANT_BYTES, STEP_BYTES, Baselines, Holdings, baseline_of, has_grown
 from vrammon.policy.levels import Levels, is_critical
 from vrammon.settings.thresholds import Threshold, Thresholds
@@ -16,6 +17,7 @@ PAGE_POOL_S = 600.0
 FILLED_S = 2.0  # memory has stopped filling when it has not moved for this long
 NEARLY_OUT_BYTES = 256 * MIB
 GROWTH_WINDOW_S, HORIZON_S = 2.0, 3.0  # the horizon is about twice the time that an unload takes
+RELEASE_S = 2.0  # a driver can take 1.5 s to show freed memory
 ROOMY_BYTES = GIB  # with this much VRAM left, what is in GTT is there by choice
 
 
@@ -32,6 +34,16 @@ class PagePool:
         self.size -= max(0, used - self._used) + max(0, available - self._most_available)
         self._used, self._most_available = used, max(self._most_available, available)
         return gpu.at - self._began < PAGE_POOL_S and not has_grown(Baseline(self._most_available), gpu)
+
+
+@dataclass
+class Release:
+    """The memory of models that have gone by themselves, which the counters may show only later."""
+
+    used_before: int
+    most: int = 0
+    until: float = float("-inf")
+    seen: int = 0
 
 
 @dataclass
@@ -60,6 +72,7 @@ class GpuState:
         self.is_gone = False
         self.told = Told()
         self._fruitless = self._moved_from = self._unspilled = 0
+        self._release = Release(0)
         self._recent: deque[tuple[float, int]] = deque()
 
     @property
@@ -89,6 +102,25 @@ class GpuState:
         available = self.measure.available
         return self.measure.available_on_waking if available is None else available + self.pooled
 
+    @property
+    def awaits_release(self) -> bool:
+        release, at = self._release, self.measure.at
+        return at < release.until and (release.seen < MOST * release.most or at - self.fell_at < QUIET_S)
+
+    def expect_release(self, size: int, before: Measure, now: float) -> None:
+        """`before` is from when the model was last listed."""
+        if now >= self._release.until:
+            self._release = Release(before.used or 0)
+            self.expect_pooling(before)
+        self._release.most, self._release.until = self._release.most + size, now + RELEASE_S
+        self._see_release()
+
+    def expect_pooling(self, since: Measure) -> None:
+        if self.measure.hidden_page_pool and self.measure.limit == since.limit == "host":
+            kept, self.pool = self.pooled, PagePool(since)
+            self.pool.size = kept
+            self.pool.see(self.measure)
+
     def see(self, gpu: Measure, thresholds: Thresholds, holds_models: bool, now: float) -> None:
         self.measure, self.thresholds = gpu, thresholds
         self.levels.update(thresholds, gpu)
@@ -102,6 +134,8 @@ class GpuState:
             self._moved_from, self.moved_at = self.taken, gpu.at
         if self.pool and not self.pool.see(gpu):
             self.pool = None
+        if gpu.at < self._release.until:
+            self._see_release()
         if self.stalled_at and has_grown(self.stalled_at, gpu):
             self.stalled_at = None
         in_gtt = baseline_of(gpu).spilled or 0
@@ -111,6 +145,13 @@ class GpuState:
             self._recent.popleft()
         if has_just_loaded:
             self.forget_growth()
+
+    def _see_release(self) -> None:
+        release, used = self._release, self.measure.used
+        more = 0 if used is None else max(0, min(release.most, release.used_before - used) - release.seen)
+        release.seen += more
+        if self.pool:
+            self.pool.size += more
 
     def forget_growth(self) -> None:
         """A load or a render grows fast, and then stops."""

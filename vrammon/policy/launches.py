@@ -33,11 +33,16 @@ def plan(state: State, demand: Demand, request: Request, queue: Queue) -> Plan:
     offers = offers_for(state, demand, request, queue)
     if request.evict and not request.launch:
         request = without_fallback(request, offers)
-    behind = [gpus for gpus in queue.queued_on if gpus & offers.keys()] if request.wait_s else []
-    open_to_it = {gpu: offer for gpu, offer in offers.items() if not any(gpu in gpus for gpus in behind)}
-    chosen = choose(request.on(demand.devices or request.devices), open_to_it, partial(reservations.users, state))
+    ahead = [(who, gpus) for who, gpus in queue.queued_on if gpus & offers.keys()] if request.wait_s else []
+    open_to_it = {gpu: offer for gpu, offer in offers.items() if not any(gpu in gpus for _, gpus in ahead)}
+    choose_from = partial(
+        choose, request.on(demand.devices or request.devices), users=partial(reservations.users, state)
+    )
+    chosen = choose_from(open_to_it)
     if not chosen:
-        return _without_room(state, demand, request, offers, queue, len(behind))
+        blocker = ahead[0][0] if ahead and choose_from(offers) else None
+        wait = _for_what_is_ending(state, demand, request, open_to_it, queue)
+        return wait or _without_room(state, demand, request, offers, queue, len(ahead), blocker)
     needs = needs_by_gpu(chosen, request.need)
     short = {gpu: need - offers[gpu].available for gpu, need in needs.items() if need > max(0, offers[gpu].available)}
     demand.bytes = dict(needs)
@@ -49,8 +54,13 @@ def plan(state: State, demand: Demand, request: Request, queue: Queue) -> Plan:
             if any(model.key in demand.outcomes for model in unwritten)
             else _grant(state, demand, request, chosen, offers)
         )
+    if any(state.gpus[gpu].awaits_release for gpu in short):
+        return Wait()
     demand.devices = chosen  # what is freed here must not be wasted
-    return _make_room(state, demand, request, short, _granted(chosen, offers))
+    plan = _make_room(state, demand, request, short, _granted(chosen, offers))
+    if isinstance(plan, Evict) and not (request.dry_run or state.settings.eviction.dry_run):
+        queue.closed |= {model.key: request.who for model, _ in plan.victims}
+    return plan
 
 
 def offers_for(state: State, demand: Demand, request: Request, queue: Queue) -> dict[str, Offer]:
@@ -69,6 +79,36 @@ def _candidates(state: State, demand: Demand, gpu: GpuState) -> list[Model]:
     untried = (model for model in state.models_in(gpu) if model.key not in demand.outcomes)
     may_go = (model for model in untried if not rules.why_it_stays(state, model, demand.waivers))
     return sorted(may_go, key=lambda model: rules.eviction_order(model, gpu))
+
+
+def _for_what_is_ending(
+    state: State, demand: Demand, request: Request, offers: dict[str, Offer], queue: Queue
+) -> Wait | None:
+    """Memory that is on its way back, or a model that answers through a gate and so can be made to take turns."""
+    if not request.evict or request.dry_run or state.settings.eviction.dry_run:
+        return None
+    if any(state.gpus[gpu].awaits_release for gpu in offers):
+        return Wait()
+    answering, later = dict[str, list[Model]](), {}
+    for name, offer in offers.items():
+        untried = (model for model in state.models_in(state.gpus[name]) if model.key not in demand.outcomes)
+        reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in untried if model.requests)
+        answering[name] = [model for model, reason in reasons if reason is rules.BUSY and not queue.claimed[name]]
+        later[name] = offer._replace(evictable=offer.evictable + state.most_held(answering[name], state.gpus[name]))
+    needs = needs_by_gpu(choose(request, later) or (), request.need)
+    awaited = [
+        model
+        for name, need in needs.items()
+        for model in needed(
+            {each: state.most_held([each], state.gpus[name]) for each in answering[name]},
+            need - offers[name].available - offers[name].evictable,
+        )
+    ]
+    if not awaited:
+        return None
+    demand.devices, demand.bytes, turn_s = (), dict(needs), state.settings.eviction.turn_s
+    queue.closed |= {model.key: request.who for model in awaited if state.now - model.turn_from >= turn_s}
+    return Wait(f"Waiting for {awaited[0].name} to finish its answer and go")
 
 
 def _make_room(state: State, demand: Demand, request: Request, short: dict[str, int], granted: Answer) -> Plan:
@@ -101,14 +141,21 @@ def _make_room(state: State, demand: Demand, request: Request, short: dict[str, 
 
 
 def _without_room(
-    state: State, demand: Demand, request: Request, offers: dict[str, Offer], queue: Queue, ahead: int
+    state: State,
+    demand: Demand,
+    request: Request,
+    offers: dict[str, Offer],
+    queue: Queue,
+    ahead: int,
+    blocker: str | None,
 ) -> Plan:
     demand.devices, gpus = (), [state.gpus[device.gpu] for device in request.devices if device.gpu in state.gpus]
     large_enough = {gpu.id for gpu in gpus if request.need <= (gpu.measure.pool or request.need)}
     if request.wait_s and sum(device.gpu in large_enough for device in request.devices) >= request.count:
-        queue.queued_on.append(large_enough)
+        queue.queued_on.append((request.who, large_enough))
         demand.bytes = dict.fromkeys(sorted(large_enough), request.need)
-        return Wait(f"Number {ahead + 1} in the queue, {refusals.what_it_waits_for(state, request, gpus)}")
+        cause = f"behind {blocker}" if blocker else refusals.what_it_waits_for(state, request, gpus)
+        return Wait(f"Number {ahead + 1} in the queue, {cause}")
     if request.evict and any(queue.claimed[gpu] for gpu in offers):
         return Wait("Waiting for an earlier request for room")
     return Answer(refusal=refusals.refusal(state, demand, request, offers))

@@ -46,6 +46,7 @@ def see_listing(state: State, server: Server, listing: Listing, asked_at: float)
         _see(state, state.record_for(server, listed.name), listed, seen_at - lag.get(listed.activity or 0, 0), is_first)
     for key in server.models.keys() - {server.traits.key(listed.name) for listed in present}:
         _miss(state, server.models[key])
+    server.measures = {gpu.id: gpu.measure for gpu in state.gpus.values()}
     after = {key: model.listed for key, model in server.models.items() if model.listed}
     if after.keys() != before.keys():
         arrived = sorted(listed.name for key, listed in after.items() if key not in before)
@@ -189,12 +190,16 @@ def _finish_load(state: State, model: Model) -> None:
         model.returns = min(model.returns + 1, MOST_RETURNS) if is_return else 0
     model.evicted_under = model.evicted_under if is_return else {}
     model.loaded_at, model.baselines_taken, model.least_others = state.now, set(), {}
-    model.spilled, model.fits_since, model.ran_out = None, None, False
+    model.spilled = model.fits_since = model.failed_with = None
     model.server.runners.clear()
     model.server.failed_loads.pop(model.name, None)
 
 
 def _miss(state: State, model: Model) -> None:
+    if model.listed and model.server.up and not model.eviction:
+        for name in model.place.gpus.keys() & model.server.measures.keys() & state.gpus.keys():
+            size = state.gpus[name].held.get(model.mark, SIGNIFICANT_BYTES)
+            state.gpus[name].expect_release(size, model.server.measures[name], state.now)
     model.listed, model.spilled = None, False
     if model.eviction:
         model.eviction.delisted_at = model.eviction.delisted_at or state.now

@@ -5,7 +5,7 @@ from msgspec import structs
 from vrammon.policy import telling
 from vrammon.policy.accounts import Account
 from vrammon.policy.actions import Emit, Progress
-from vrammon.policy.gpus import GpuState, PagePool
+from vrammon.policy.gpus import GpuState
 from vrammon.policy.records import Demand, Eviction, Model
 from vrammon.policy.rules import FRUITLESS
 from vrammon.policy.state import State
@@ -29,9 +29,7 @@ def open_eviction(state: State, model: Model, gpu: GpuState | None, demand: Dema
         if isinstance(demand.wish, Relief) and model.mark not in gpu.held and gpu.baselines.current:
             most = min(most, gpu.measure.pool - gpu.baselines.current.available)  # the growth since was another's
         account = Account(model.place, gpu.measure, most or gpu.measure.pool, state.by_pid(gpu))
-        if gpu.measure.hidden_page_pool and gpu.measure.limit == "host":
-            kept, gpu.pool = gpu.pooled, PagePool(gpu.measure)
-            gpu.pool.size = kept
+        gpu.expect_pooling(gpu.measure)
     state.log("info", "evicting", gpu=draft.gpu, server=draft.server, model=draft.model, reason=draft.reason)
     state.do(Progress(demand.ticket, f"Unloading {described(model, gpu)}"))
     demand.outcomes[model.key] = None

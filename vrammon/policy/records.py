@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from vrammon.policy.accounts import Account
 from vrammon.policy.ownership import Place
 from vrammon.settings.entries import ModelRule
+from vrammon.values.hardware import Measure
 from vrammon.values.launches import Device
 from vrammon.values.models import Key, Listed, Listing, Load, Traits
 from vrammon.values.reports import Event
@@ -41,12 +42,15 @@ class Server:
     cause: str | None = None
     listing: Listing | None = None  # its last answer
     answered_at: float = NEVER  # when that was asked for
+    measures: dict[str, Measure] = field(default_factory=dict)  # of the GPUs, then
     previous_answer_at: float = NEVER
     failed_at: float = NEVER
     told_down: bool = False
     asked_at: float = NEVER
     asking: bool = False
     asked_for_processes: bool = False
+    requests: int = 0  # in flight through its gate, for a model that could not be told
+    told_of_no_room: tuple[str | None, str] | None = None
     runners: dict[int, float] = field(default_factory=dict)  # new processes that may be loading, and since when
     failed_loads: dict[str, float] = field(default_factory=dict)  # by model, with the time
 
@@ -71,8 +75,11 @@ class Demand:
     devices: tuple[Device, ...] = ()  # that a launch has begun to clear
     targets: list[Key] = field(default_factory=list)  # of a removal
     examined: bool | None = None  # at a gate; False while that is being done
+    examined_at: float = NEVER
     load: Load | None = None
+    doubt: str | None = None  # why it is not known whether there is one
     model: "Model | None" = None  # that it was forwarded to
+    server: Server | None = None  # if that model could not be told
     forwarded_at: float | None = None  # if that model had yet to load
     retrying: bool = False
     woke_it: bool = False
@@ -137,8 +144,9 @@ class Model:
     options: str | None = None  # that it was loaded with
     variant: str | None = None
     reservation: str | None = None
-    should_fit: bool = False  # it was forwarded with the room that it was thought to need
-    ran_out: bool = False  # so its need is unknown, until a load succeeds
+    displaces: list["Model"] = field(default_factory=list)  # what its server is to swap out for this load
+    given: int | None = None  # the room that it was forwarded with, if that was thought to be enough
+    failed_with: int | None = None  # the most room that was not enough, until a load succeeds
 
     @property
     def traits(self) -> Traits:
@@ -146,7 +154,7 @@ class Model:
 
     @property
     def is_busy(self) -> bool:
-        return self.requests > 0 or bool(self.listed and self.listed.busy)
+        return self.requests + self.server.requests > 0 or bool(self.listed and self.listed.busy)
 
     def account_on(self, gpu: str) -> Account | None:
         return self.eviction.account if self.eviction and self.eviction.receipt.gpu == gpu else None

@@ -2,7 +2,7 @@
 
 from vrammon.policy import reservations, rules
 from vrammon.policy.gpus import GpuState
-from vrammon.policy.placement import Offer, runtime_total
+from vrammon.policy.placement import Offer, choose, runtime_total
 from vrammon.policy.records import Demand
 from vrammon.policy.state import State
 from vrammon.values.launches import Request
@@ -24,7 +24,12 @@ def refusal(state: State, demand: Demand, request: Request, offers: dict[str, Of
     wanted = (
         f"{size_text(request.need)} available" if request.need else "a known amount of memory, and room for a process"
     )
+    if request.wait_s and choose(request, offers):
+        return ("There is room, but launches that wait are served oldest first. Without --wait it would start now.",)
+    sizes = [runtime_total(gpu.measure, each) for each in request.devices if (gpu := state.gpus.get(each.gpu))]
     lines = [f"No device has {wanted}." if request.count == 1 else f"Fewer than {request.count} devices have {wanted}."]
+    if sizes and all(sizes) and request.need > max(sizes):
+        lines[0] += f" The largest holds {size_text(max(sizes))} in all."
     if request.count > 1 and len({device.vendor for device in request.devices}) > 1:
         lines.append("Devices of different vendors cannot be used together.")
     for name, device in {device.gpu: device for device in request.devices}.items():
@@ -57,7 +62,9 @@ def what_it_waits_for(state: State, request: Request, gpus: list[GpuState]) -> s
     holders = (holder.name for gpu in gpus for holder in state.ownership.holders_of(gpu.measure)[0][:1])
     reserved = (each.who for each in state.reservations.values() if any(each.bytes.get(gpu.id) for gpu in gpus))
     names = ", ".join(list(dict.fromkeys([*reserved, *holders]))[:MOST_NAMED])
-    return f"waiting for {size_text(request.need) if request.need else 'a device'}" + f", held by {names}" * bool(names)
+    devices = "a device" if request.count == 1 else f"{request.count} devices"
+    wanted = f"{size_text(request.need)}{f' on each of {devices}' * (request.count > 1)}" if request.need else devices
+    return f"waiting for {wanted}" + f", held by {names}" * bool(names)
 
 
 def _holders(state: State, gpu: GpuState) -> list[str]:

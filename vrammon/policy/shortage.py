@@ -105,7 +105,7 @@ def _why_it_is_not_short(state: State, gpu: GpuState) -> Reason | None:
 
 def _why_nothing_goes(state: State, gpu: GpuState, is_crowded: bool) -> Reason | None:
     waivers = contention.waivers_on(state, gpu)
-    if on_their_way(state, gpu):
+    if on_their_way(state, gpu) or (gpu.awaits_release and not waivers.busy):
         return UNDER_WAY
     if state.is_paused and not waivers.doubling:  # which is waived only under the floor and in an emergency
         return PAUSED

@@ -81,8 +81,8 @@ def models_listed(state: State, event: ModelsListed) -> None:
         for name, mark in event.listing.failed.items():
             if before is None or before.failed.get(name) != mark:
                 telling.load_failed(state, server, name, is_news=before is not None)
-                if (model := visits.find(server, name)) and model.should_fit:
-                    model.ran_out = True
+                if model := visits.find(server, name):
+                    sizes.learn_from_failure(model)
         for model in server.models.values():
             if not model.reservation:
                 sizes.learn(state, model)

@@ -1,11 +1,14 @@
 """How much a load at a gate will need, and what is remembered for that."""
 
+import sys
 from typing import NamedTuple
 
 from vrammon.policy import reservations
 from vrammon.policy.actions import Save
-from vrammon.policy.baselines import STEP_BYTES
+from vrammon.policy.baselines import SIGNIFICANT_BYTES, STEP_BYTES
+from vrammon.policy.life import CONTEXT_BYTES
 from vrammon.policy.records import Model
+from vrammon.policy.removals import HEADROOM_BYTES
 from vrammon.policy.state import State
 from vrammon.values.models import Load
 from vrammon.values.saved import Size, Sizes
@@ -25,11 +28,25 @@ def need_of(state: State, model: Model, load: Load) -> Need:
     split = remembered.bytes if remembered else {}
     if model.stopped and all(model.stopped.bytes.values()):  # it needs back what it freed
         split = model.stopped.bytes
-    size = state.rule_for((load.model, *load.aliases)).needs or sum(split.values())
-    if remembered and not remembered.whole and size == sum(split.values()):
-        size = max(size, load.estimate or 0)
-    least = size or int((load.estimate or 0) * (1 - ESTIMATE_ERROR))
-    return Need(None if model.ran_out else size or load.estimate, least, split)
+    size = least = state.rule_for((load.model, *load.aliases)).needs or sum(split.values())
+    if remembered and size == sum(remembered.bytes.values()):
+        size = size if remembered.whole else max(size, load.estimate or 0)
+        least = remembered.certain or size
+    if load.is_split and size in (0, load.estimate):
+        return Need(load.estimate, 0, split)
+    return Need(size or load.estimate, least or int((load.estimate or 0) * (1 - ESTIMATE_ERROR)), split)
+
+
+def is_disproved(model: Model, room: int) -> bool:
+    """It failed with what it was thought to need. Having failed with this much room, it lacks something else."""
+    if model.failed_with is None:
+        return False
+    return model.traits.queues_jobs or room >= model.failed_with + SIGNIFICANT_BYTES
+
+
+def learn_from_failure(model: Model) -> None:
+    if model.given is not None:
+        model.failed_with = max(model.given, model.failed_with or 0)
 
 
 def learn(state: State, model: Model) -> None:
@@ -38,15 +55,20 @@ def learn(state: State, model: Model) -> None:
     if not model.traits.gated or model.variant is None or model.life != "resident" or not listed or not model.server.up:
         return
     sizes = {gpu: size for gpu, size in place.gpus.items() if size}
-    is_whole, is_guess = bool(sizes) and (bool(place.pids) or not model.traits.lists_weights), False
-    if model.reservation and (not is_whole or (model.traits.queues_jobs and not place.pids)):
-        gpus = (state.gpus[name] for name in state.reservations[model.reservation].bytes if name in state.gpus)
-        grown = {gpu.id: reservations.taken(state, gpu)[model.reservation] for gpu in gpus}
+    is_whole, certain = bool(sizes) and (bool(place.pids) or not model.traits.lists_weights), None
+    is_counted = bool(model.reservation) and (not is_whole or (model.traits.queues_jobs and not place.pids))
+    if model.reservation and is_counted:
+        certain, gpus = sum(sizes.values()) or None, state.reservations[model.reservation].bytes.keys() & state.gpus
+        # What a job's server lists lacks only the runtime's context. Any more is a neighbour's.
+        most = certain + CONTEXT_BYTES if certain and model.traits.queues_jobs else sys.maxsize
+        grown = {gpu: min(most, reservations.taken(state, state.gpus[gpu])[model.reservation]) for gpu in sorted(gpus)}
         sizes |= {gpu: size for gpu, size in grown.items() if size >= max(STEP_BYTES, sizes.get(gpu, 0))}
-        is_whole, is_guess = bool(sizes), not model.traits.queues_jobs
+        is_whole = bool(sizes)
     if sizes:
-        sizes[next(iter(sizes))] += listed.on_cpu or 0
-        _remember(state, Size(*model.key, model.variant, sizes, is_whole), replace=is_guess)
+        # Having spilled in the room that it was thought to need, it also needs what its server keeps free.
+        sizes[next(iter(sizes))] += (listed.on_cpu or 0) + HEADROOM_BYTES * bool(model.spilled and model.given)
+        size = Size(*model.key, model.variant, sizes, is_whole, certain)
+        _remember(state, size, replace=is_counted and not model.traits.queues_jobs)
 
 
 def _remember(state: State, size: Size, *, replace: bool) -> None:

@@ -1,38 +1,26 @@
 """A request at a gate demands room for the model that it would load, and models in its way take turns with it."""
 
-from typing import NamedTuple
-
 from vrammon.policy import reservations, rules, sizes, visits
 from vrammon.policy.actions import Examine
-from vrammon.policy.demands import Evict, Plan, Queue, Wait, leaving_from, look, needed, on_their_way, waiting_for
+from vrammon.policy.baselines import STEP_BYTES
+from vrammon.policy.demands import Evict, Plan, Queue, Wait, look, needed, on_their_way, waiting_for
 from vrammon.policy.gpus import GpuState
 from vrammon.policy.records import Demand, Model, Server
 from vrammon.policy.sizes import Need
+from vrammon.policy.spaces import MARGIN_BYTES, Space, gpus_for, replaced_by, shares_of, space_on, users_of
 from vrammon.policy.state import State
-from vrammon.values.models import Load
-from vrammon.values.text import MIB, size_text
+from vrammon.values.text import size_text
 from vrammon.values.wishes import Visit
 
-MARGIN_BYTES = 320 * MIB  # a runtime's own context, which no estimate has
-
-
-class Space(NamedTuple):
-    """What one GPU could give to a load."""
-
-    gpu: GpuState
-    free: int  # what it holds itself included
-    movable: dict[Model, int]  # the models that may go sooner or later, in order, and what each holds or is about to
-    reserved: dict[str, int]  # by launches, each under its command's name
-
-    @property
-    def reachable(self) -> int:
-        return self.free + sum(self.movable.values())
+SILENCE_S = 30.0
 
 
 def plan(state: State, demand: Demand, visit: Visit, queue: Queue) -> Plan:
     server = state.servers.get(visit.server)
-    if server is None or (demand.examined and demand.load is None):
+    if server is None:
         return visits.forward(state, demand, None)
+    if demand.examined and demand.load is None:
+        return visits.forward_blindly(state, demand, server, demand.doubt)
     if demand.examined is False or (demand.looking and not demand.reason):  # later looks must not cost it its place
         return Wait()
     model = visits.find(server, demand.load.model if demand.load else visit.use.model)
@@ -43,20 +31,31 @@ def plan(state: State, demand: Demand, visit: Visit, queue: Queue) -> Plan:
     if model and (older := queue.awaited.get(model.key)):  # whatever lets that one in lets this one in too
         demand.bytes = older.bytes
         return Wait(older.waiting_for or f"Waiting for room for {model.name}")
-    if demand.load is None:
-        demand.examined = False
+    if demand.load is None or server.failed_at > demand.examined_at:  # nothing may go for a server that has gone
+        demand.examined, demand.examined_at = False, state.now
         state.do(Examine(demand.ticket, sum(gpu.measure.pool for gpu in state.home_of(server))))
         return Wait()
     if demand.looked_at is None:
         return look(state, demand)
     model = model or state.record_for(server, demand.load.model)
     need = sizes.need_of(state, model, demand.load)
-    gpus = _gpus_for(state, server, demand.load, need)
-    if state.is_paused or state.settings.eviction.dry_run or not gpus or any(gpu.free is None for gpu in gpus):
-        return visits.let_it_load(state, demand, model, {}, should_fit=False)
-    if any(gpu.measure.card.sharing == "exclusive" for gpu in gpus):
+    gpus = gpus_for(state, server, demand.load, need)
+    if (_is_passive(state) and not _is_asleep(model)) or not gpus or any(gpu.free is None for gpu in gpus):
+        return visits.let_it_load(state, demand, model, {}, None)
+    spaces = [space_on(state, demand, model, gpu, queue) for gpu in gpus]
+    is_exclusive = any(gpu.measure.card.sharing == "exclusive" for gpu in gpus)
+    if is_exclusive or sizes.is_disproved(model, sum(space.reachable for space in spaces)):
         need = need._replace(bytes=None)
-    return _make_room(state, demand, model, need, [_space(state, demand, model, gpu, queue) for gpu in gpus], queue)
+    return _make_room(state, demand, model, need, spaces, queue)
+
+
+def _is_passive(state: State) -> bool:
+    return state.is_paused or state.settings.eviction.dry_run
+
+
+def _is_asleep(model: Model) -> bool:
+    """Woken without room it may crash, and asleep it would hang the request."""
+    return model.traits.needs_restore and not model.listed
 
 
 def _why_it_must_wait(state: State, demand: Demand, model: Model, queue: Queue) -> Wait | None:
@@ -64,54 +63,38 @@ def _why_it_must_wait(state: State, demand: Demand, model: Model, queue: Queue) 
     if eviction and (not eviction.overdue or not model.listed or model.is_busy):
         demand.bytes = dict.fromkeys(eviction.gpus, model.place.size)
         return Wait(f"Waiting for {model.name} to go, so that it can load again")
-    if model.key in queue.closed:
+    swapped_for = (each.name for each in state.loads.values() if _holds_up(state, model, each))
+    if whose := queue.closed.get(model.key) or next(swapped_for, None):
         demand.bytes = dict(model.place.gpus)
-        return Wait(f"Waiting for {queue.closed[model.key]}, whose turn it is")
+        return Wait(f"Waiting for {whose}, whose turn it is")
     return Wait(f"Waiting for {model.name} to wake") if model.restoring else None
 
 
-def _gpus_for(state: State, server: Server, load: Load, need: Need) -> list[GpuState]:
-    if load.device == "cpu":
-        return [gpu for gpu in state.gpus.values() if gpu.measure.limit == "host"][:1]
-    remembered = [state.gpus[name] for name in need.split if name in state.gpus and not server.traits.gpus]
-    return (remembered or state.home_of(server)) if load.device == "gpu" else []
+def _holds_up(state: State, model: Model, loading: Model) -> bool:
+    """A server swaps a model out only between its requests, and may never see such a moment.
 
-
-def _space(state: State, demand: Demand, wanted: Model, gpu: GpuState, queue: Queue) -> Space:
-    outstanding, own = reservations.outstanding(state, gpu), wanted.place.bytes_on(gpu.id) if wanted.listed else 0
-    loading = (model for name, model in state.loads.items() if name in outstanding)
-    movable = {}
-    for model in dict.fromkeys([*state.models_in(gpu), *leaving_from(state, gpu), *loading]):
-        reason = rules.why_it_stays(state, model, demand.waivers)
-        has_had_its_go = model.key in demand.outcomes and not model.eviction
-        if model is not wanted and not has_had_its_go and (reason is None or reason.passing):
-            taken = reservations.taken(state, gpu).get(model.reservation or "", 0)
-            held = state.most_held([model], gpu) if model.listed or model.eviction else taken
-            movable[model] = held + outstanding.get(model.reservation or "", 0)
-    in_order = sorted(movable, key=lambda model: (not model.eviction, model.is_busy, *rules.eviction_order(model, gpu)))
-    reserved = {
-        each.who: each.bytes[gpu.id] if each.hold else outstanding[each.id]
-        for each in reservations.launches(state)
-        if outstanding.get(each.id) or (each.hold and each.bytes.get(gpu.id))
-    }
-    spoken_for = sum(outstanding.values()) - outstanding.get(wanted.reservation or "", 0) + queue.claimed[gpu.id]
-    return Space(
-        gpu, (gpu.free or 0) + (own or 0) - spoken_for, {model: movable[model] for model in in_order}, reserved
+    It may also swap for reasons of its own, which shows in a load that does not begin.
+    """
+    if loading.server is not model.server or not model.traits.swaps or not _has_had_turn(state, model):
+        return False
+    reservation = state.reservations[loading.reservation or ""]
+    taken = [
+        reservations.taken(state, state.gpus[gpu])[reservation.id] for gpu in reservation.bytes.keys() & state.gpus
+    ]
+    is_stuck = (
+        state.now - reservation.since >= state.settings.eviction.turn_s and max(taken, default=STEP_BYTES) < STEP_BYTES
     )
+    return not loading.listed and (model in loading.displaces or is_stuck)
 
 
-def _shares(need: Need, spaces: list[Space]) -> list[float]:
-    """As it was divided last time, else by what is free, or else by what could be."""
-    by_free = sum(max(0, space.free) for space in spaces) >= (need.bytes or 0) + MARGIN_BYTES
-    weights = [need.split.get(space.gpu.id, 0) for space in spaces]
-    weights = weights if all(weights) else [max(1, space.free if by_free else space.reachable) for space in spaces]
-    return [weight / sum(weights) for weight in weights]
+def _has_had_turn(state: State, model: Model) -> bool:
+    return model.life == "resident" and state.now - model.turn_from >= state.settings.eviction.turn_s
 
 
 def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: list[Space], queue: Queue) -> Plan:
     in_the_way: dict[Model, GpuState] = {}
     wants, should_fit = dict[str, int](), True
-    for space, share in zip(spaces, _shares(need, spaces), strict=True):
+    for space, share in zip(spaces, shares_of(need, spaces), strict=True):
         gpu, least = space.gpu, share * need.least
         margin = max(MARGIN_BYTES, gpu.thresholds.host_floor if gpu.measure.limit == "host" else 0)
         want = float("inf") if need.bytes is None else share * (need.bytes + margin)
@@ -120,26 +103,61 @@ def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: 
         if space.free >= want:
             continue
         if queue.claimed[gpu.id]:
-            return Wait(f"Waiting behind an earlier request, for {_users_of(state, space)}")
+            return Wait(f"Waiting behind an earlier request, for {users_of(state, space)}")
+        if gpu.awaits_release:
+            return Wait("Waiting for the memory of a model that has just gone")
         if space.reserved and space.reachable < want:
-            return Wait(f"Waiting for {', '.join(space.reserved)}, for which memory is reserved")
+            unknown = "; its own size is unknown, so it needs the whole GPU (see models[].needs)" * (need.bytes is None)
+            return Wait(f"Waiting for {', '.join(space.reserved)}, for which memory is reserved{unknown}")
         should_fit = should_fit and space.reachable >= least
         if space.reachable >= least or wanted.traits.spills:
             in_the_way |= dict.fromkeys(needed(space.movable, want - space.free), gpu)
+    if not should_fit and (silent := _just_fallen_silent(state, spaces)):
+        return Wait(f"Waiting for {silent.traits.name} to answer")
     if not should_fit and not wanted.traits.spills:
-        if wanted.traits.needs_restore:  # woken without room it may crash, and asleep it would hang the request
-            return Wait(f"Waiting for room, which is held by {_users_of(state, spaces[0])}")
+        if _is_asleep(wanted):
+            return Wait(f"Waiting for room, which is held by {users_of(state, spaces[0])}")
         in_the_way = {}
-    victims = {
-        model: gpu for model, gpu in in_the_way.items() if not (wanted.traits.swaps and model.server is wanted.server)
-    }
+    left_to_it = wanted.server.models.values() if _may_choose(state, demand, wanted.server) else ()
+    victims = {model: gpu for model, gpu in in_the_way.items() if model not in left_to_it}
     if not victims and not any(model.eviction for model in in_the_way):
-        return visits.let_it_load(state, demand, wanted, wants, should_fit=should_fit)
+        if not should_fit:
+            most = size_text(max(0, sum(space.reachable for space in spaces)))
+            cause = f"it seems to need {size_text(need.least)}, and {most} can be had; models[].needs overrules that"
+            visits.tell_of_no_room(state, demand, wanted.server, cause)
+        given = sum(space.free + sum(space.movable.get(model, 0) for model in left_to_it) for space in spaces)
+        wanted.displaces = [
+            model for model in (*in_the_way, *replaced_by(demand, wanted.server)) if model is not wanted
+        ]
+        more = {space.gpu.id: max(0, wants[space.gpu.id] - space.own) for space in spaces}
+        return visits.let_it_load(state, demand, wanted, more, given if should_fit else None)
+    if _is_passive(state):
+        return Wait(f"Waiting for room, which is not made during a {'pause' if state.is_paused else 'dry run'}")
     queue.awaited[wanted.key] = demand
-    queue.claimed.update({name: max(1, size) for name, size in wants.items()})
+    for space in spaces:  # what is free beyond its need, once they have gone, may go to a later request
+        coming = sum(space.movable.get(model, 0) for model in in_the_way)
+        queue.claimed[space.gpu.id] += max(1, wants[space.gpu.id] - space.own - coming)
     demand.reason = f"room for {demand.who}{f' ({size_text(need.bytes)})' * bool(need.bytes)} was asked for"
     demand.because = f"{demand.who} was asked for at the gate of {wanted.traits.name}"
     return _take_turns(state, demand, victims or in_the_way, spaces, queue)
+
+
+def _just_fallen_silent(state: State, spaces: list[Space]) -> Server | None:
+    """Its models cannot go while it does not answer, but one slow list is no reason to fail a load."""
+    gpus = {space.gpu.id for space in spaces}
+    silent = (
+        model for model in state.models() if model.listed and not model.server.up and gpus & model.place.gpus.keys()
+    )
+    return next((model.server for model in silent if state.now - model.server.answered_at < SILENCE_S), None)
+
+
+def _may_choose(state: State, demand: Demand, server: Server) -> bool:
+    """A server that swaps its own models knows nothing of pins and priorities."""
+    models = [model for model in server.models.values() if model.listed]
+    has_pin = any(
+        rule(state, model, demand.waivers) for model in models for rule in (rules.pinned, rules.may_be_pinned)
+    )
+    return server.traits.swaps and not has_pin and len({model.rule.priority for model in models}) <= 1
 
 
 def _take_turns(
@@ -150,7 +168,7 @@ def _take_turns(
 
     def is_due(model: Model) -> bool:
         is_idle = not model.is_busy and state.now - model.last_used >= settings.min_idle_s
-        return model.life == "resident" and (is_idle or state.now - model.turn_from >= settings.turn_s)
+        return (model.life == "resident" and is_idle) or _has_had_turn(state, model)
 
     if not demand.outcomes and (using := [model for model in staying if not is_due(model)]):
         return Wait(f"Waiting for {using[0].name} to {'load' if using[0].life == 'loading' else 'have its turn'}")
@@ -173,9 +191,3 @@ def _take_turns(
     if awaited:
         return Wait(waiting_for(awaited[0]).reason or f"Waiting for {awaited[0].name} to go")
     return Evict([(model, victims[model]) for model in staying])
-
-
-def _users_of(state: State, space: Space) -> str:
-    holders = (holder.name for holder in state.ownership.holders_of(space.gpu.measure)[0][:2])
-    names = dict.fromkeys([*space.reserved, *(model.name for model in space.movable), *holders])
-    return ", ".join(list(names)[:3]) or "other programs"

@@ -8,7 +8,7 @@ from vrammon.policy.demands import Plan, Wait, look
 from vrammon.policy.records import Demand, Model, Server
 from vrammon.policy.state import State
 from vrammon.values.launches import Answer
-from vrammon.values.models import Use
+from vrammon.values.models import Load, Use
 from vrammon.values.wishes import Visit
 
 LONGEST_RELOAD_S = 120.0  # a model that is still listed as it was has not needed one
@@ -40,15 +40,30 @@ def forward(state: State, demand: Demand, model: Model | None) -> Plan:
     return None
 
 
-def let_it_load(state: State, demand: Demand, model: Model, wants: Mapping[str, int], *, should_fit: bool) -> Plan:
+def forward_blindly(state: State, demand: Demand, server: Server, cause: str | None) -> Plan:
+    """With a `cause`, it is not known what it is for, so it may be for any model."""
+    if cause and server.up:
+        tell_of_no_room(state, demand, server, f"it is not known what it would load: {cause}")
+        demand.server, server.requests = server, server.requests + 1
+    return forward(state, demand, None)
+
+
+def tell_of_no_room(state: State, demand: Demand, server: Server, cause: str) -> None:
+    model = demand.load.model if demand.load else None  # what a request says is not logged
+    if server.told_of_no_room != (model, cause):
+        server.told_of_no_room = model, cause
+        state.log("warning", "no room was made for a request", server=server.traits.name, model=model, cause=cause)
+
+
+def let_it_load(state: State, demand: Demand, model: Model, wants: Mapping[str, int], given: int | None) -> Plan:
     assert demand.load and isinstance(demand.wish, Visit)
-    if demand.retrying and not demand.outcomes:  # nothing more can go, so the first answer stands
+    is_no_better = given is None or (model.failed_with is not None and not sizes.is_disproved(model, given))
+    if demand.retrying and is_no_better:  # so the first answer stands
         return Answer()
     if model.restore_error and demand.woke_it:
         return Answer(refusal=(f"{model.name} could not be woken: {model.restore_error}",))
-    held = {gpu: (model.place.bytes_on(gpu) or 0) if model.listed else 0 for gpu in wants}
-    reservations.reserve(state, model.name, {gpu: max(0, size - held[gpu]) for gpu, size in wants.items()}, model)
-    model.options, model.variant, model.should_fit = demand.wish.use.options, demand.load.variant, should_fit
+    reservations.reserve(state, model.name, wants, model)
+    model.options, model.variant, model.given = demand.wish.use.options, demand.load.variant, given
     model.rule = model.rule if model.listed else state.rule_for((model.name, *demand.load.aliases))
     life.expect_load(state, model)
     if model.traits.needs_restore and not model.listed:
@@ -62,28 +77,46 @@ def ended(state: State, demand: Demand) -> None:
     if model := demand.model:
         model.requests, model.last_used, model.request_ended_at = model.requests - 1, state.now, state.now
         demand.model = None
+    if server := demand.server:
+        demand.server, server.requests = None, server.requests - 1
 
 
 def load_failed(state: State, demand: Demand, *, may_retry: bool) -> None:
     """It waits its turn again, now for all of the GPU, unless it was known not to fit."""
-    model = demand.model if demand.forwarded_at is not None else None
-    if model:
+    model, forwarded_at = demand.model, demand.forwarded_at
+    if model and forwarded_at is not None and model.loaded_at < forwarded_at:
         telling.load_failed(state, model.server, model.name)
         reservation = state.reservations.get(model.reservation or "")
-        if reservation is None or reservation.since <= (demand.forwarded_at or 0):  # else it is being tried again
-            model.ran_out = model.should_fit
+        if reservation is None or reservation.since <= forwarded_at:  # else it is being tried again
+            sizes.learn_from_failure(model)
             life.end_load(state, model)
-    if not (model and model.should_fit and may_retry):
-        return state.do(Conclude(demand.ticket, Answer()))
+    # One that was thought to be resident may have gone since the last list.
+    if model and may_retry and (forwarded_at is None or model.given is not None):
+        demand.retrying = True
+        _wait_again(state, demand)
+    else:
+        state.do(Conclude(demand.ticket, Answer()))
+
+
+def _wait_again(state: State, demand: Demand) -> None:
     ended(state, state.in_flight.pop(demand.ticket))
-    demand.retrying, demand.outcomes, demand.reason = True, {}, ""
+    demand.outcomes, demand.reason = {}, ""
     state.demands = dict(sorted((state.demands | {demand.ticket: demand}).items(), key=lambda item: item[1].since))
     look(state, demand)
-    return None
+
+
+def _was_found_asleep(model: Model) -> bool:
+    is_absent = not (model.listed or model.eviction or model.restoring) and model.server.answered_at > model.last_used
+    return model.traits.needs_restore and is_absent
 
 
 def see_reading(state: State) -> None:
     """A load's reservation ends once the counters show what it took, or its server shows that nothing is coming."""
+    for demand in list(state.in_flight.values()):
+        if (model := demand.model) and not demand.woke_it and _was_found_asleep(model):
+            life.end_load(state, model)
+            demand.load, demand.examined_at = Load(model.name), state.now  # it has gone on, and would hang for ever
+            _wait_again(state, demand)
     for name, model in list(state.loads.items()):
         reservation, listed = state.reservations[name], model.listed
         sizes.learn(state, model)

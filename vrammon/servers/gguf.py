@@ -20,12 +20,16 @@ def trained_context(metadata: Metadata) -> int:
     return _number(metadata, "context_length")
 
 
+def layers(metadata: Metadata) -> int:
+    return _number(metadata, "block_count")
+
+
 def cache_bytes(metadata: Metadata, context: int) -> int:
     """It overstates sliding-window, hybrid and quantised caches."""
     heads = _number(metadata, "attention.head_count")
     head_length = _number(metadata, "embedding_length") // heads if heads else 0
     lengths = sum(_number(metadata, f"attention.{part}_length") or head_length for part in ("key", "value"))
-    per_token = _number(metadata, "block_count") * (_number(metadata, "attention.head_count_kv") or heads) * lengths
+    per_token = layers(metadata) * (_number(metadata, "attention.head_count_kv") or heads) * lengths
     return per_token * max(0, min(context, trained_context(metadata) or context)) * CACHE_BYTES_PER_VALUE
 
 

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 TIMEOUT_S = 3.0
-UNLOAD_TIMEOUT_S = 10.0
+UNLOAD_TIMEOUT_S = PROBE_TIMEOUT_S = 10.0
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
 
 
-class NeedsKey(CallError):
+class Refused(CallError):
+    """The server has answered, and objects to the request."""
+
+
+class NeedsKey(Refused):
     pass
 
 
@@ -56,7 +60,7 @@ class HttpAdapter(Adapter):
 
     @abstractmethod
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
-        """Asks harmlessly, with the client's own headers. None or an error: the server would refuse this client."""
+        """Asks harmlessly, with the client's own headers. None or `Refused`: the server would refuse this client."""
 
     async def models(self, wanted: Wanted = CHEAP) -> Sequence[Listed]:
         from vrammon.plumbing.http import is_this_machine
@@ -78,13 +82,14 @@ class HttpAdapter(Adapter):
         method: str,
         path: str,
         body: object = None,
-        timeout_s: float = TIMEOUT_S,
+        timeout_s: float | None = None,
         headers: Headers | None = None,
         until: re.Pattern[bytes] | None = None,
     ) -> "Reply":
-        """With a client's `headers`, vrammon's own key is left out."""
+        """With a client's `headers`, vrammon's own key is left out, and the server has longer to answer."""
         from vrammon.plumbing.http import bearer_key
 
+        timeout_s = timeout_s or (TIMEOUT_S if headers is None else PROBE_TIMEOUT_S)
         if headers is None and self.settings.api_key_file:
             headers = await bearer_key(self.settings.api_key_file)
         json = None if body is None else msgspec.json.encode(body)
@@ -106,7 +111,8 @@ class HttpAdapter(Adapter):
             raise NeedsKey(f"{answer}; put its API key in a file, and name that in api_key_file")
         if 300 <= reply.status < 400:
             raise CallError(f"{answer}, a redirect, which is never followed; set url to where it leads")
-        raise CallError(f"{answer}, so it may not be {self.kind}" if reply.status == 404 else answer)
+        error = Refused if 400 <= reply.status < 500 else CallError
+        raise error(f"{answer}, so it may not be {self.kind}" if reply.status == 404 else answer)
 
     def decode(self, path: str, reply: "Reply", shape: type[T]) -> T:
         self.check(path, reply)

@@ -1,5 +1,6 @@
 """llama.cpp's router. An unload cuts a running request, so it is asked about busy just before one."""
 
+import re
 from itertools import pairwise
 from urllib.parse import urlencode
 from zlib import crc32
@@ -14,6 +15,15 @@ from vrammon.values.models import Abilities, Listed, Load, Placement, ServerSett
 
 NOT_A_ROUTER = "this is not llama.cpp's router; start llama-server without -m, or use kind: command"
 FITTED_CONTEXT = 4096  # what --fit cuts an unset context down to, before it moves layers to the CPU
+# Any other route may be a new one, so its request counts as in flight, but it is likelier to end in a 404.
+KNOWN_ROUTES = re.compile(
+    r"(/v1)?/(chat/completions|completions?|responses|messages|infill|embeddings?|rerank(ing)?|audio|(de)?tokenize"
+    r"|apply-template|lora-adapters|slots|props|metrics|models/load|api/chat)(/.*)?"
+)
+LAYERS = ("--n-gpu-layers", "--gpu-layers", "-ngl")
+SPLITTING = frozenset(
+    ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot", "--no-kv-offload", "-nkvo", "--rpc")
+)
 
 
 class ModelStatus(Struct):
@@ -30,8 +40,7 @@ class ModelStatus(Struct):
 
     @property
     def device(self) -> Placement:
-        no_layers = self.number("--n-gpu-layers", "--gpu-layers", "-ngl") == 0
-        return "cpu" if no_layers or self.option("--device", "-dev") == "none" else "gpu"
+        return "cpu" if self.number(*LAYERS) == 0 or self.option("--device", "-dev") == "none" else "gpu"
 
     @property
     def variant(self) -> str:
@@ -129,21 +138,26 @@ class LlamaCpp(HttpAdapter):
 
     def use_of(self, call: Call) -> Use | None:
         use, autoload = super().use_of(call), call.query.get("autoload")
-        if use and (autoload or call.path == "/models/load"):
-            return Use(use.model, autoload=call.path == "/models/load" or autoload in ("true", "1"))
-        return use
+        may_load = True if call.path == "/models/load" else autoload in ("true", "1") if autoload else None
+        is_a_look = call.path == "/props" and may_load is False
+        return Use(use.model, autoload=may_load, path=call.path) if use and not is_a_look else None
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         from vrammon.plumbing.threads import off_loop
 
+        if not KNOWN_ROUTES.fullmatch(use.path):
+            return None
         props = await self.request("GET", "/props", headers=headers)  # /models would answer without a key
         autoload = props.status == 404 or self.decode("/props", props, Props).models_autoload
         for entry, status in await self._entries(headers):
             if use.model in (entry.id, *entry.aliases):
                 if status.value == "unloaded" and not (autoload if use.autoload is None else use.autoload):
                     return None
+                if status.value == "sleeping" and use.path == "/props":  # the one route that does not wake it
+                    return None
                 file = await off_loop(gguf.read_file)(status.option("--model", "-m"))
-                return Load(entry.id, file and _estimate(*file, status), status.variant, status.device, entry.aliases)
+                estimate, is_split = file and _estimate(*file, status), bool(file and _is_split(file[1], status))
+                return Load(entry.id, estimate, status.variant, status.device, entry.aliases, is_split)
         return None
 
     async def _entries(self, headers: Headers | None = None) -> list[tuple[Entry, ModelStatus]]:
@@ -151,6 +165,11 @@ class LlamaCpp(HttpAdapter):
         if not all(entry.status for entry in entries):
             raise CallError(NOT_A_ROUTER)
         return [(entry, entry.status) for entry in entries if entry.status]
+
+
+def _is_split(metadata: gguf.Metadata, status: ModelStatus) -> bool:
+    layers = status.number(*LAYERS)
+    return not SPLITTING.isdisjoint(status.args) or (layers is not None and layers < gguf.layers(metadata))
 
 
 def _estimate(weights_bytes: int, metadata: gguf.Metadata, status: ModelStatus) -> int:

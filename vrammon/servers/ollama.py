@@ -17,7 +17,6 @@ from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, 
 from vrammon.values.text import GIB
 
 FIRST_VERSION_THAT_UNLOADS = (0, 3, 11)  # before it, the same request loads the model
-SHOW_TIMEOUT_S = 10.0  # it reads the head of the model's file
 IMITATIONS = (
     ("/api/v1/health", b'"all_models_loaded"', "this is Lemonade, which imitates Ollama; use kind: lemonade"),
     ("/system", b'"loaded_models"', "this is LocalAI, which imitates Ollama and would not unload; use kind: command"),
@@ -146,24 +145,26 @@ class Ollama(HttpAdapter):
         return Use(_full_name(name), " ".join(reloading))
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
-        shown = self.decode(
-            "/api/show", await self.request("POST", "/api/show", {"model": use.model}, SHOW_TIMEOUT_S, headers), Shown
-        )
-        tags = (await self.get("/api/tags", Models, headers)).models or []
+        reply = await self.request("POST", "/api/show", {"model": use.model}, headers=headers)
+        shown, tags, sharing = self.decode("/api/show", reply, Shown), [], []
+        with suppress(CallError):  # it will load, even if its size cannot be had
+            tags = (await self.get("/api/tags", Models, headers)).models or []
+            sharing = [each for each in self._loaded if shown.weights and await self._weights_of(each) == shown.weights]
         tag = next((tag for tag in tags if _full_name(tag.name) == use.model), Entry(use.model))
         settings = dict(re.findall(r"(\w+)[ =]+(-?[0-9]{1,9})\b", f"{shown.parameters}\n{use.options}"))
         context = int(settings.get("num_ctx", 0)) or next(
             each for least, each in DEFAULT_CONTEXTS if gpu_bytes >= least
         )
-        sharing = [
-            each.name for each in self._loaded if shown.weights and await self._weights_of(each) == shown.weights
-        ]
+        # Models with the same weights share one runner, which is started anew for another context.
+        capped = min(context, gguf.trained_context(shown.model_info or {}) or context)
+        reloads = bool(sharing) and "num_ctx" in settings and sharing[0].context_length not in (None, capped)
         return Load(
-            sharing[0] if sharing else tag.name,  # models with the same weights share one runner
+            sharing[0].name if sharing and not reloads else tag.name,
             tag.size and tag.size + gguf.cache_bytes(shown.model_info or {}, context),
             variant=f"{shown.weights or tag.digest} {context} {use.options}",
             device="elsewhere" if shown.remote_host else "cpu" if settings.get("num_gpu") == "0" else "gpu",
             aliases=_spellings([tag.name]),
+            replaces=sharing[0].name if reloads else None,
         )
 
     async def _learn_names(self, wanted: Wanted) -> None:

@@ -18,6 +18,7 @@ SERIES = re.compile(
     rb"|engine_sleep_state)(\{.*\})? ([0-9]{1,20}(?:\.[0-9]{1,20})?(?:e[+-]?[0-9]{1,2})?)\b",
     re.MULTILINE,
 )
+BEHIND_THE_KEY = ("/v1", "/v2", "/inference", "/cohere")
 NO_SLEEP_MODE = "it has no sleep mode; start it with VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode"
 UNSAFE_VERSION = "sleep crashes vLLM before 0.17.0, and this version is older or unknown"
 PAUSED = "it has been paused, and waking it from a sleep would end that pause"
@@ -106,10 +107,11 @@ class Vllm(HttpAdapter):
         return [model.id for model in (await self.get("/v1/models", Models)).data]
 
     def use_of(self, call: Call) -> Use | None:
-        return super().use_of(call) or Use("")
+        return Use((super().use_of(call) or Use("")).model, path=call.path)
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
-        names = [entry.id for entry in (await self.get("/v1/models", Models, headers)).data]
+        models = await self.get("/v1/models", Models, headers if use.path.startswith(BEHIND_THE_KEY) else None)
+        names = [entry.id for entry in models.data]
         if use.model and use.model not in names:  # /tokenize checks the name as inference does, without the engine
             reply = await self.request("POST", "/tokenize", {"model": use.model, "prompt": ""}, headers=headers)
             if reply.status == 404 and b"does not exist" in reply.body:

@@ -76,6 +76,7 @@ class Use(Struct, frozen=True):
     model: str
     options: str | None = None  # those that make its server load the model anew when they change
     autoload: bool | None = None  # whether it may load the model, if it says
+    path: str = ""  # where it matters which route was taken
 
 
 class Load(Struct, frozen=True):
@@ -86,6 +87,8 @@ class Load(Struct, frozen=True):
     variant: str = ""
     device: Placement = "gpu"
     aliases: tuple[str, ...] = ()
+    is_split: bool = False  # its options keep a part on the CPU, so the estimate is only the most
+    replaces: str | None = None  # a loaded model that its server gives up for it, however much room there is
 
 
 class Abilities(Struct, frozen=True, kw_only=True):

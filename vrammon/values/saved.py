@@ -68,6 +68,7 @@ class Size(Struct, frozen=True):
     variant: str
     bytes: dict[str, int]  # by GPU id
     whole: bool  # False if that was its weights alone
+    certain: int | None = None  # if the counters told, the part that cannot have been a neighbour's growth
 
 
 class Sizes(Struct, frozen=True):

@@ -8,6 +8,7 @@ from vrammon.values.text import GIB
 
 class LlamaCpp(StandIn):
     kind, drains, has_slots = "llama.cpp", False, True
+    arguments = ()
     load_error = {"error": {"code": 500, "message": "model name=x failed to load", "type": "server_error"}}  # noqa: RUF012
 
     def guards(self, path):
@@ -38,7 +39,8 @@ class LlamaCpp(StandIn):
     def _entry(self, name, model):
         if model is None:  # each try has a new port
             tries = self.failed.count(name)
-            return {"id": name, "status": {"value": "unloaded", "args": ["--port", str(tries)], "failed": tries > 0}}
+            arguments = ["--port", str(tries), *self.arguments]
+            return {"id": name, "status": {"value": "unloaded", "args": arguments, "failed": tries > 0}}
         status = {"value": getattr(model, "status", "loaded"), "args": ["--port", str(getattr(model, "port", 0))]}
         return {"id": name, "aliases": [], "status": status, "meta": {"size": model.size}}
 

@@ -1,0 +1,28 @@
+"""A simulated world with a gate before each server."""
+
+from tests.support.world import World
+
+
+def gated(sizes=None, *, traits=None, **options):
+    """One server for each model, named after it."""
+    world = World(**options)
+    for name, size in (sizes or {"a": 14, "b": 16}).items():
+        world.add_server(name, gated=True, **(traits or {}).get(name, {})).sizes[name] = size
+    return world.run(1)
+
+
+def ask(world, name, work_s=1.0):
+    return world.request(name, name, work_s)
+
+
+def keep_asking(world, name, tickets, pause_s=2.0):
+    if not tickets or (tickets[-1].ended_at and world.now >= tickets[-1].ended_at + pause_s):
+        tickets.append(ask(world, name, 3))
+    world.after(0.5, lambda: keep_asking(world, name, tickets, pause_s))
+
+
+def resident(world, *names):
+    for name in names:
+        ask(world, name)
+        world.run(4)
+    return world
