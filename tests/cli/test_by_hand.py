@@ -9,7 +9,7 @@ from tests.support.machines import DGPU, DGPU2, Card
 from tests.support.product import quick
 from tests.support.standins import LlamaCpp, Ollama
 from tests.support.world import World
-from vrammon.values.wishes import Pause, Pin, Unpin
+from vrammon.values.wishes import Pause, Pin, Removal, Unpin
 
 
 @pytest.fixture
@@ -43,6 +43,36 @@ def test_unload_takes_a_model_a_server_or_a_gpu_and_says_what_stays(product, com
 @pytest.mark.parametrize("arguments", [(), ("chat", "--all"), ("",), ("--all", "--gpu", "7"), ("--all", "--gpu", "")])
 def test_an_unload_that_is_not_clear_unloads_nothing(commands, servers, arguments):
     assert commands.run("unload", *arguments).returncode == 2 and not any(server.unloaded for server in servers)
+
+
+def test_a_model_can_be_pinned_as_soon_as_it_has_loaded_and_stays_so_without_the_daemon(product, commands, servers):
+    daemon = product.start()
+    servers[0].load("fresh:1b", 0.01)
+    assert commands.run("pin", "fresh:1b").returncode == 0 and daemon.stop() == 0
+    assert "fresh:1b stays: pinned by hand" in commands.run("unload", "fresh:1b").stderr
+
+
+def test_unpin_names_a_pin_that_still_holds():
+    world = World()
+    world.load("model", 1)
+    assert world.run(1).order(Pin("model", None)).lines and world.order(Pin("server", None)).lines
+    assert world.order(Unpin("model")).lines == ("Unpinned model.", "The pin on server still holds.")
+
+
+@pytest.mark.parametrize("names", [(), ("model",)])
+def test_unload_says_at_once_that_a_server_has_stopped_answering(names):
+    world = World()
+    world.load("model", 1)
+    world.run(30).server.answers, world.server.list_s = False, 3
+    ticket = world.ask(Removal(names))
+    assert world.run(10) and (ticket.refusal, ticket.answer.lines) == ("server is down: no answer", ())
+
+
+def test_unloading_one_gpu_names_the_models_that_may_be_on_it():
+    world = World(cards=2)
+    world.load("model", 3)
+    ticket = world.run(5).ask(Removal((), (DGPU,)))
+    assert world.run(1) and ticket.refusal == "model stays: its GPU is not known; see servers[].gpus"
 
 
 @pytest.mark.parametrize("order", [("pause",), ("resume",), ("pin", "chat"), ("unpin", "chat")])

@@ -49,11 +49,38 @@ def test_a_waiter_queues_again_when_the_daemon_restarts_and_the_hold_stands(prod
     waiter = launch("--need", "12G", "--wait", "1h")
     waiter.stderr.readline()
     daemon.stop()
+    assert "promised to launches and loads: sh 16.0 GiB" in commands.run("pick", "--need", "9G").stderr
     daemon = product.start()
     eventually(lambda: daemon.gpu()["waiting"])
     assert daemon.gpu()["reserved"] == 16 * GIB
     holder.kill()
     assert waiter.stdout.readline() == "0\n"
+
+
+def test_a_hold_that_a_stopped_daemon_left_ends_with_its_command(product, card, launch):
+    daemon = product.start(quick())
+    holder = launch("--need", "16G", "--hold")
+    holder.stdout.readline()
+    daemon.stop()
+    waiter = launch("--need", "12G", "--wait", "1h")
+    assert waiter.stderr.readline() == "Number 1 in the queue, waiting for 12.0 GiB, held by sh\n"
+    holder.stdin.close()
+    assert waiter.stdout.readline() == "0\n"
+
+
+def test_a_waiter_is_told_when_it_is_only_behind_another():
+    world = World(cards=2)
+    world.take("game", 20)
+    first = world.launch(20, gpus=[DGPU, DGPU2], count=2, wait_s=600)
+    second = world.run(1).launch(1, 51, gpus=[DGPU2], wait_s=5)
+    assert world.run(10) and first.progress == ["Number 1 in the queue, waiting for 20.0 GiB on each of 2 devices"]
+    assert second.progress == ["Number 2 in the queue, behind job50"] and "There is room, but" in second.refusal
+
+
+def test_a_size_that_no_device_has_is_refused_with_the_largest():
+    world = World()
+    refused = world.launch(40, wait_s=600)
+    assert world.run(1) and refused.refusal.startswith("No device has 40.0 GiB available. The largest holds 24.0 GiB")
 
 
 def test_without_a_daemon_a_launch_waits_for_the_counters_and_says_that_it_holds_nothing(product, card, launch):
@@ -195,8 +222,12 @@ class TestReserve:
         assert "nothing keeps this memory" in caplog.text
 
     @pytest.mark.parametrize(
-        "options", [{"size": "16"}, {"size": -1}, {"gpu": 5}, {"gpu": "0,1"}, {"wait": "soon"}, {"wait": -1}]
+        "options",
+        [
+            *({"size": "16"}, {"size": -1}, {"gpu": 5}, {"gpu": "0,1"}, {"wait": "soon"}, {"wait": -1}),
+            *({"size": None}, {"size": float("inf")}, {"wait": True}, {"root": "/no/such/root"}),
+        ],
     )
     def test_a_bad_argument_is_a_value_error(self, product, card, options):
-        with pytest.raises(ValueError), vrammon.reserve(**{"size": "1GiB"} | options, root=product.root):
+        with pytest.raises(ValueError), vrammon.reserve(**{"size": "1GiB", "root": product.root} | options):
             pass

@@ -47,7 +47,9 @@ def test_doctor_sends_a_test_to_each_notify_and_webhook_and_runs_no_command(prod
     actions += [{"webhook": f"{broken.url}/{SECRET}"}, {"notify": url_of(broken)}, {"notify": f"nfty://{SECRET}"}]
     product.configure({"hooks": [action | {"events": ["evicted"], "timeout": "1m"} for action in actions]})
     commands = Commands(product)
-    assert commands.run("doctor").returncode == 0 and notified.requests == called.requests == []
+    unsent = commands.json("doctor")["findings"]
+    assert [(each["subject"], each["problem"]) for each in unsent] == [("hooks[5]", "Apprise does not know this URL.")]
+    assert notified.requests == called.requests == []
 
     done = commands.run("doctor", "--send-test")
     said = " ".join(done.stdout.split())

@@ -326,6 +326,17 @@ def test_under_such_a_mask_the_need_must_fit_whichever_card_it_means(machine, un
     assert f"Set {ORDER}={PCI_ORDER}" in launch(machine, 20)
 
 
+def test_what_is_reserved_on_any_card_that_it_may_mean_counts(machine, unlike, monkeypatch):
+    monkeypatch.setenv(CUDA, "0")
+    monkeypatch.setattr("vrammon.launch.asking.reserved", lambda *_: {RTX2: 22 * GIB})
+    assert launch(machine, 8).startswith("Not every card that it may run on has 8.0 GiB available now.")
+
+
+def test_a_refusal_names_a_lost_card(machine, smi):
+    smi.add(RTX, HALF).add(RTX2, lost=True)
+    assert f"{RTX2} is left out" in launch(machine, 40)
+
+
 def test_twins_leave_no_doubt_even_if_one_was_not_asked(machine, smi, monkeypatch):
     smi.add(RTX).add(RTX2)
     monkeypatch.setenv(CUDA, "1")

@@ -56,11 +56,11 @@ def test_it_is_plain_about_gpus_and_servers_that_cannot_be_read(page, product, m
     daemon.wait_for("server is down")
     page.goto(daemon.url)
 
-    expect(page.locator(".tile .level")).to_have_text(["? unreadable", "⊘ gone", "✓ ok", "✓ ok"])
-    expect(page.locator(".headline")).to_contain_text(["Unknown because", "Gone because", "120.0 GiB available"])
+    expect(page.locator(".tile .level")).to_have_text(["? unreadable", "✓ ok", "✓ ok", "⊘ gone"])
+    expect(page.locator(".headline")).to_contain_text(["Unknown because", "120.0 GiB available", "Gone because"])
     assert page.locator(".gpu").first.locator(".curve, .stack").count() == 0
-    assert texts(page, ".gpu:nth-child(3) dt") == ["Pressure", "Carve-out", "GTT", "Combined"]
-    assert texts(page, ".gpu:nth-child(4) dt") == ["Pressure", "GTT"]
+    assert texts(page, ".gpu:nth-child(2) dt") == ["Pressure", "Carve-out", "GTT", "Combined"]
+    assert texts(page, ".gpu:nth-child(3) dt") == ["Pressure", "GTT"]
     (down,) = texts(page, ".notice")
     assert down.startswith(f"Server ollama is down at {ollama.url}:") and SERVER_DOWN_REMEDY.replace("`", "") in down
     assert {"server down", "GPU gone"} <= set(texts(page, ".event b"))

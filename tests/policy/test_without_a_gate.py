@@ -3,7 +3,9 @@
 import pytest
 from msgspec import structs
 
+from tests.support.machines import DGPU2
 from tests.support.world import World
+from vrammon.values.hardware import Partition
 from vrammon.values.text import GIB
 from vrammon.values.wishes import Pause
 
@@ -128,3 +130,12 @@ def test_a_ttl_unloads_an_idle_model_whatever_the_pressure(hindrance):
     if hindrance == "use":
         world.change("model", activity=1)
     assert world.run(30).evicted == ["model"] * (hindrance is None)
+
+
+def test_a_message_tells_like_cards_apart_and_one_that_has_gone_loses_its_number():
+    world = World(cards=2)
+    world.cards = tuple(structs.replace(card, name="RX", partitions=(Partition(0),)) for card in world.cards)
+    world.run(1).take("game", 23, DGPU2)
+    assert world.run(10).told("critical")[0].message.startswith(f"The RX at {DGPU2} is at critical")
+    world.cards = world.cards[1:]
+    assert [(gpu.ordinals, gpu.lost) for gpu in world.run(5).status().gpus] == [((0,), False), (None, True)]

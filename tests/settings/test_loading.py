@@ -111,6 +111,8 @@ BOMB = "a: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"b{n}: &a{n + 1} [{f'*a
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("hooks: [{events: [ok], notify:json://host/secret}]", "hooks[0].notify: unknown key; put a space after"),
+        ("hooks: [{events: [ok], notify: tgram://a/b,secret}]", "put quotes around a URL that has a comma"),
         ("intervall: 1s", "intervall: unknown key; did you mean interval?"),
         ("interval: 1s\ninterval: 2s", "line 2: interval is given twice"),
         ("gpus: {03:00.0: {}, 0000:03:00.0: {}}", "is given twice"),

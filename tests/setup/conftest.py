@@ -61,8 +61,8 @@ class Host:
     def refuse(self, verb):
         (self.folder / "refused").write_text(verb)
 
-    def listen(self, port, uid=USER):
-        self._listeners.append(f"0: 0100007F:{port:04X} 00000000:0000 0A 0:0 00:0 0 {uid} 0 {port}")
+    def listen(self, port, uid=USER, host="0100007F"):
+        self._listeners.append(f"0: {host}:{port:04X} 00000000:0000 0A 0:0 00:0 0 {uid} 0 {port}")
         self.machine.put("proc/net/tcp", "\n".join(self._listeners))
 
     def add(self, pid, name, port=None, *arguments, uid=USER, hidden=False, **more):

@@ -176,3 +176,15 @@ class TestDoctor:
         host.add(10, "lemond", server.port)
         host.write(yaml.safe_dump({"servers": [server.entry(kind="ollama")]}))
         assert "kind: lemonade" in " ".join(host.run("doctor").stdout.split()) and self.to_paste(host) == ""
+
+
+def test_the_steps_for_a_server_that_listens_everywhere_keep_its_clients(host, ollama_standin):
+    host._listeners.clear()
+    host.listen(ollama_standin.port, host="00000000")
+    said = host.setup()
+    assert f'the gate must read "0.0.0.0:{ollama_standin.port}"' in said and "OLLAMA_HOST=0.0.0.0:" in said
+
+
+def test_a_server_that_is_configured_without_a_gate_is_offered_the_line(host, ollama_standin):
+    host.write(yaml.safe_dump({"servers": [ollama_standin.entry()]}))
+    assert 'add `gate: "127.0.0.1:' in host.setup() and "add `gate" not in host.setup("--no-gates")

@@ -30,11 +30,11 @@ def command(yes: bool, only_print: bool, no_gates: bool, config: str | None, roo
     except OSError as error:
         fail(WRONG_CALL, _explained(error))
     if only_print:
-        remark(*telling.findings(proposal))
+        remark(*telling.findings(proposal, gates=not no_gates))
         click.echo(proposal.after, nl=False)
         return
 
-    _say(telling.findings(proposal))
+    _say(telling.findings(proposal, gates=not no_gates))
     try:
         start = starting.start_for(files, proposal.settings, path, is_named=bool(named))
     except (OSError, units.ServiceError) as error:

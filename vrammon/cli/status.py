@@ -9,7 +9,10 @@ from vrammon.launch import asking
 @works_here(snapshots=True)
 def command(here: Here, as_json: bool) -> None:
     """Show each GPU, who holds its memory, and who would go next."""
-    status = asking.status(here.files, here.settings, remark)
+    obstacles: list[str] = []
+    status = asking.status(here.files, here.settings, obstacles.append)
+    for obstacle in obstacles:
+        remark(obstacle)
     if as_json:
         print_json(status)
     else:
@@ -17,5 +20,5 @@ def command(here: Here, as_json: bool) -> None:
         from vrammon.cli.status_view import show_status
 
         show_status(Screen(), status)
-        if status.gpus and not status.daemon and here.files.is_live:
+        if status.gpus and not (status.daemon or obstacles) and here.files.is_live:
             remark("No daemon is watching this machine, so this is one reading, and nothing is evicted.")

@@ -18,7 +18,9 @@ from vrammon.values.wishes import Removal
 @works_here()
 def command(here: Here, names: tuple[str, ...], every: bool, gpu: tuple[str, ...]) -> None:
     """Unload models, or all of a server's, now. Busy and pinned ones stay."""
-    if bool(names) == every:
+    if names and every:
+        fail(WRONG_CALL, "Give names or --all, not both.")
+    if not (names or every):
         fail(WRONG_CALL, "Name the models or servers to unload, or give --all. `vrammon status` lists them.")
     removal = Removal(names, _ids(here, choices_in(gpu)))
     report(lambda: asking.removal(here.files, here.settings, removal, remark))

@@ -9,6 +9,7 @@ from contextlib import suppress
 from vrammon.discovery.sightings import Sighting
 from vrammon.servers import KINDS
 from vrammon.settings import Settings, units
+from vrammon.values.names import folded
 
 FIRST_EPHEMERAL_PORT = 32768  # from here on, the kernel may hand a port to any outgoing connection
 
@@ -19,15 +20,15 @@ def entries_for(
     found: Sequence[tuple[Sighting, str]], settings: Settings, *, gates: bool, avoid: Collection[int] = ()
 ) -> list[dict[str, object]]:
     """Each is given with its URL. No gate gets a port to `avoid`."""
-    names = {server.name for server in settings.servers}
+    names = {folded(server.name) for server in settings.servers}
     taken = ports_in(settings) | {units.url_address(url)[1] for _, url in found} | set(avoid)
     entries = []
     for sighting, url in found:
         entry = _stoppable(sighting) if sighting.is_one_model else {"kind": sighting.kind, "url": url}
         usual = name = str(entry.pop("name", sighting.kind))
-        while name in names:
+        while folded(name) in names:
             name = f"{usual}-{units.url_address(url)[1]}" if name == usual else f"{name}-2"
-        names.add(name)
+        names.add(folded(name))
         if gates and "url" in entry:
             entry["gate"] = free_gate(sighting.kind, taken)
         entries.append({"kind": entry["kind"]} | ({"name": name} if name != entry["kind"] else {}) | entry)

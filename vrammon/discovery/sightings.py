@@ -20,6 +20,7 @@ class Sighting(NamedTuple):
     kind: str
     urls: dict[int, str]  # by port, in the order to try them
     is_guess: bool  # they are not known to be its own
+    hosts: dict[int, str]  # by port: where it listens, which may be everywhere
 
     @property
     def is_one_model(self) -> bool:
@@ -66,9 +67,11 @@ def _sight(files: Files, process: Process, every: Sequence[Listener]) -> Sightin
         return sorted(ports, key=lambda port: (port != usual, port))
 
     ports = [*usual_first(own), *usual_first(of_its_user)[:MOST_GUESSES], *[usual] * is_guess]
-    hosts = {each.port: units.LOOPBACK if is_any(each.host) else each.host for each in reversed(every)}
-    urls = {port: f"http://{address_text((hosts.get(port, units.LOOPBACK), port))}" for port in ports}
-    return Sighting(process, kind, urls, is_guess)
+    hosts = dict.fromkeys(ports, units.LOOPBACK) | {each.port: each.host for each in reversed(every)}
+    urls = {
+        port: f"http://{address_text((units.LOOPBACK if is_any(hosts[port]) else hosts[port], port))}" for port in ports
+    }
+    return Sighting(process, kind, urls, is_guess, hosts)
 
 
 def _shows_sockets(files: Files, pid: int) -> bool:

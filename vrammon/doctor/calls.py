@@ -1,13 +1,16 @@
 """What `doctor` asks of the configured servers and hooks, beyond a list of what is loaded."""
 
 import asyncio
+from collections.abc import Iterator
 
 from vrammon.doctor.finding import Finding
-from vrammon.hooks.actions import action_of
+from vrammon.hooks.actions import action_of, ask_apprise
 from vrammon.plumbing.errors import CallError
 from vrammon.servers import KINDS
 from vrammon.settings import Settings
 from vrammon.values.reports import Event, timestamp
+
+APPRISE_START_S = 30.0
 
 
 def every_name(settings: Settings) -> list[str] | None:
@@ -26,6 +29,16 @@ def every_name(settings: Settings) -> list[str] | None:
         return names
 
     return asyncio.run(ask())
+
+
+def unreadable_notify_urls(settings: Settings) -> Iterator[Finding]:
+    """Nothing is sent."""
+    for place, hook in enumerate(settings.hooks):
+        try:
+            if hook.notify:
+                asyncio.run(ask_apprise(hook.notify, APPRISE_START_S))
+        except CallError as error:
+            yield Finding(f"hooks[{place}]", f"{error}.", "Compare it with Apprise's list of services.")
 
 
 def send_tests(settings: Settings) -> tuple[list[str], list[Finding]]:

@@ -5,7 +5,7 @@ from msgspec import Struct
 from vrammon.control.client import DaemonError, ask_daemon
 from vrammon.control.messages import AskStatus
 from vrammon.doctor import machine_checks, server_checks
-from vrammon.doctor.calls import send_tests
+from vrammon.doctor.calls import send_tests, unreadable_notify_urls
 from vrammon.doctor.examination import examine
 from vrammon.doctor.explanations import Explanation, explain
 from vrammon.doctor.finding import Finding
@@ -31,5 +31,5 @@ def diagnose(files: Files, settings: Settings, *, send_test: bool = False) -> Di
         findings.append(Finding("the daemon", "Commands cannot use it.", f"{str(error)[0].upper()}{str(error)[1:]}."))
     findings += [finding for check in (*machine_checks.CHECKS, *server_checks.CHECKS) for finding in check(exam)]
     findings += idle_settings(settings)
-    sent, unsent = send_tests(settings) if send_test else ([], [])
+    sent, unsent = send_tests(settings) if send_test else ([], list(unreadable_notify_urls(settings)))
     return Diagnosis(exam.facts.kernel, [explain(gpu) for gpu in exam.view.measures], findings + unsent, sent)

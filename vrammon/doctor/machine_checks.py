@@ -17,7 +17,7 @@ DROP_IN = "sudo install -D -m 644 {share}/holders.conf /etc/systemd/system/vramm
 
 
 def no_gpu(exam: Examination) -> Iterator[Finding]:
-    if not exam.view.cards and not any(other_drivers(exam)) and not exam.settings.gpus:
+    if not (exam.view.cards or exam.status.gpus) and not any(other_drivers(exam)) and not exam.settings.gpus:
         remedy = "Load the GPU's driver; in a container, make /sys visible. `vrammon demo` needs no GPU."
         yield Finding("this machine", "No GPU that can be measured is bound to amdgpu, nvidia or xe.", remedy)
     elif exam.view.measures and all(gpu.card.withheld for gpu in exam.view.measures):

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -87,6 +88,13 @@ def append_event(folder: Path, event: Event) -> None:
             _replace(path, b"".join(latest[-KEPT_EVENTS:]))
     finally:
         os.close(lock)
+
+
+def peek_at_state(folder: Path) -> Saved | None:
+    """For a command, which leaves the file as it is."""
+    with suppress(OSError):
+        return _decode(_tail(folder / RECORDS[Saved], 8 * MAX_FILE_BYTES), Saved)
+    return None
 
 
 def read_record(folder: Path, shape: type[T]) -> T | None:

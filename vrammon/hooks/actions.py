@@ -11,7 +11,7 @@ import msgspec
 
 from vrammon.hooks import notifier
 from vrammon.plumbing import children
-from vrammon.plumbing.errors import CallError
+from vrammon.plumbing.errors import CallError, CallTimeout
 from vrammon.plumbing.threads import off_loop
 from vrammon.settings.entries import HookSettings
 from vrammon.values.reports import Event, event_fields
@@ -65,16 +65,21 @@ def webhook(url: str, timeout_s: float) -> Action:
 def notify(url: str, timeout_s: float) -> Action:
     async def act(event: Event) -> None:
         kind, title = NOTICE_TYPES.get(event.event, "failure"), f"vrammon on {os.uname().nodename}"
-        order = msgspec.json.encode({"url": url, "title": title, "body": event.message, "type": kind})
-        argv = sys.executable, "-P", notifier.__file__
-        variables = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}  # where this program finds Apprise
-        status = (await children.run(argv, timeout_s, capture=None, stdin=order, variables=variables)).status
-        if status:
-            raise CallError(
-                "Apprise does not know this URL" if status == notifier.BAD_URL else "Apprise could not send it"
-            )
+        await ask_apprise(url, timeout_s, title=title, body=event.message, type=kind)
 
     return act
+
+
+async def ask_apprise(url: str, timeout_s: float, **notice: str) -> None:
+    """Without a notice, it only reads the URL."""
+    argv, order = (sys.executable, "-P", notifier.__file__), msgspec.json.encode({"url": url, **notice})
+    variables = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}  # where this program finds Apprise
+    try:
+        status = (await children.run(argv, timeout_s, capture=None, stdin=order, variables=variables)).status
+    except CallTimeout:
+        raise CallTimeout(f"no answer in {timeout_s:g} s") from None
+    if status:
+        raise CallError("Apprise does not know this URL" if status == notifier.BAD_URL else "Apprise could not send it")
 
 
 def function(callback: Callable[[Event], object], timeout_s: float) -> Action:

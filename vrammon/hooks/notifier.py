@@ -14,5 +14,5 @@ if __name__ == "__main__":
     order, sender = json.load(sys.stdin), apprise.Apprise()
     if not sender.add(order["url"]):
         sys.exit(BAD_URL)
-    sent = sender.notify(order["body"], order["title"], order["type"], apprise.NotifyFormat.TEXT)
+    sent = "body" not in order or sender.notify(order["body"], order["title"], order["type"], apprise.NotifyFormat.TEXT)
     sys.exit(0 if sent else NOT_SENT)

@@ -9,11 +9,12 @@ from msgspec import structs
 from vrammon.control.client import DaemonError, DaemonStopped, ask_daemon
 from vrammon.control.messages import Ask, AskHistory, AskOverview, AskRemoval, AskRoom, AskStatus, Done, Greeting
 from vrammon.history import formats
-from vrammon.machine.files import Files
+from vrammon.machine.files import Files, boot_id
 from vrammon.machine.reader import Reader
 from vrammon.settings import Settings, places
 from vrammon.values.launches import Answer, Request
 from vrammon.values.reports import Event, Status
+from vrammon.values.saved import Saved
 from vrammon.values.wishes import Glance, Removal, Wish
 
 Remark = Callable[[str], None]
@@ -32,7 +33,13 @@ def status(files: Files, settings: Settings, remark: Remark) -> Status:
 def status_from(reader: Reader, settings: Settings) -> Status:
     from vrammon.monitor.alone import serve_once
 
-    return serve_once(reader, settings, Glance()).view.status
+    return serve_once(reader, settings, Glance(), saved=_left_by_a_daemon(reader.files, settings)).view.status
+
+
+def reserved(files: Files, settings: Settings) -> dict[str, int]:
+    """By GPU, as far as a daemon tells."""
+    done = _ask_if_allowed(files, settings, AskOverview(files.root), lambda _: None)
+    return {gpu.id: gpu.reserved for gpu in done.status.gpus} if done and done.status else {}
 
 
 def history(files: Files, settings: Settings, remark: Remark) -> tuple[list[Event], list[Event]]:
@@ -86,6 +93,17 @@ def removal(files: Files, settings: Settings, wish: Removal, remark: Remark) -> 
         return _serve_here(reader, settings, wish, remark, may_evict=True)
 
 
+def _left_by_a_daemon(files: Files, settings: Settings) -> Saved | None:
+    """Its pins and reservations hold while it restarts, or is stopped."""
+    usual = [places.user_state(), *[places.system_state()] * (files.root == "/")]
+    folders = [] if not files.is_live else [settings.state_dir] if settings.state_dir else usual
+    for saved in filter(None, map(formats.peek_at_state, folders)):
+        saved = saved if saved.boot_id == boot_id(files) else saved.after_reboot()
+        if saved.pins or saved.reservations:
+            return Saved(pins=saved.pins, reservations=saved.reservations, commands=saved.commands)
+    return None
+
+
 def _await_daemon(files: Files, settings: Settings, deadline: float) -> None:
     while time.monotonic() < deadline:
         time.sleep(RESTART_POLL_S)
@@ -106,4 +124,4 @@ def _serve_here(reader: Reader, settings: Settings, wish: Wish, remark: Remark, 
     from vrammon.monitor.alone import serve_once
 
     state_dir = (settings.state_dir or places.user_state()) if may_evict else None
-    return serve_once(reader, settings, wish, state_dir, remark).answer
+    return serve_once(reader, settings, wish, state_dir, remark, _left_by_a_daemon(reader.files, settings)).answer

@@ -16,6 +16,7 @@ from vrammon.machine.files import Files
 from vrammon.machine.reader import Reader
 from vrammon.settings import Settings
 from vrammon.values.launches import Device, Grant, Request
+from vrammon.values.text import size_text
 
 
 class Granted(NamedTuple):
@@ -52,10 +53,12 @@ def grant(
                     f"--count is {wish.count}, and --gpu names {len(choices)} devices, which are all taken."
                 )
             wish = structs.replace(wish, count=len(choices), in_order=True)
-        found = _without_doubt(here, found, wish.need)
         if not found:
             kind = f"{vendor.upper()} " if vendor else ""
             raise Refusal(f"There is no {kind}GPU that can be used from here.", *devices.remarks(here, vendor))
+        if not (found := _without_doubt(files, settings, here, found, wish.need)):
+            doubt = f"Not every card that it may run on has {size_text(wish.need)} available now."
+            raise Refusal(doubt, *devices.remarks(here, vendor))
         try:
             answer = asking.room(reader, settings, wish.on(found), remark)
         except DaemonError as error:
@@ -63,7 +66,8 @@ def grant(
     if not answer.grants:
         is_in_host = any(gpu.limit == "host" for device in found if (gpu := here.measures.get(device.gpu)))
         cache = large_zfs_cache(files) if is_in_host else None
-        raise Refusal(*answer.refusal, *([" ".join(zfs_advice(cache))] if cache else []))
+        advice = [" ".join(zfs_advice(cache))] if cache else []
+        raise Refusal(*answer.refusal, *devices.remarks(here, vendor) * runtime, *advice)
     chosen = [each.device for each in answer.grants]
     remarks = [*devices.remarks(here, chosen[0].vendor), *devices.fallback_remarks(here, found, answer.grants)]
     for line in remarks if runtime else ():
@@ -71,14 +75,19 @@ def grant(
     return Granted(answer.grants, here.mask(chosen), answer.reservation)
 
 
-def _without_doubt(here: Devices, found: list[Device], need: int) -> list[Device]:
+def _without_doubt(files: Files, settings: Settings, here: Devices, found: list[Device], need: int) -> list[Device]:
     """Where it is not known which card a device is, it will do only if every card that it may be has the room."""
 
     def will_do(vendor: str) -> bool:
         cards = here.cards(vendor)
-        gpus = (here.measures.get(card.id) for card in cards if card.partitions)
-        return not DRIVERS[vendor].doubt(cards, here.environment) or all(
-            ((gpu and gpu.available) or 0) >= need for gpu in gpus
+        if not need or not DRIVERS[vendor].doubt(cards, here.environment):
+            return True
+        available, reserved = (
+            {name: gpu.available for name, gpu in here.measures.items()},
+            asking.reserved(files, settings),
+        )
+        return all(
+            (available.get(card.id) or 0) - reserved.get(card.id, 0) >= need for card in cards if card.partitions
         )
 
     vendors = set(filter(will_do, {device.vendor for device in found}))

@@ -1,9 +1,11 @@
 """`exec --hold`, for a program that is already running."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from numbers import Real
 from os import PathLike
 
 from vrammon.control.client import DaemonError, ask_daemon
@@ -24,6 +26,10 @@ def program_name() -> str:
     return name[:200] if name.isprintable() and name[:1] not in "-" else "python"
 
 
+def _is_a_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
 @contextmanager
 def reserve(
     size: int | str, *, gpu: int | str | None = None, wait: float | str | None = None, root: str | PathLike[str] = "/"
@@ -32,6 +38,10 @@ def reserve(
 
     Raises MemoryError if the room cannot be had within `wait`, and ValueError for a bad argument or configuration.
     """
+    if not all(isinstance(each, str) or _is_a_number(each) for each in (size, wait or 0)):
+        raise ValueError('size is a number of bytes or a text such as "16GiB", and wait is seconds or such as "1h"')
+    if not os.path.isdir(root):
+        raise ValueError(f"root: {os.fspath(root)!r} is not a directory")
     need = units.size(size if isinstance(size, str) else f"{int(size)}B")
     wait_s = units.duration(wait if isinstance(wait, str) else f"{wait or 0:f}")
     choices = choices_in([] if gpu is None else [str(gpu)])

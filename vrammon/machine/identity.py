@@ -12,10 +12,11 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from vrammon.machine.files import Files, whole_number
+from vrammon.machine.files import THIS_MACHINE, Files, whole_number
 from vrammon.servers import KINDS
 from vrammon.servers.adapter import Program
 from vrammon.values.hardware import Process
+from vrammon.values.saved import Command
 
 MAX_ANCESTORS = 6
 CONTAINER = re.compile(r"(?:^|[/:-])([0-9a-f]{12})[0-9a-f]{52}(?:\.scope)?(?:/|$)|/lxc\.payload\.([^/]+)")
@@ -45,6 +46,11 @@ def started_at(files: Files, pid: int) -> int | None:
     """Clock ticks from boot to a living process's start."""
     fields = _stat(files, pid)
     return whole_number(fields[19]) if len(fields) > 19 and fields[0] != "Z" else None
+
+
+def command_of(pid: int) -> Command | None:
+    started = started_at(THIS_MACHINE, pid)
+    return None if started is None else Command(pid, started)
 
 
 def parent_of(files: Files, pid: int) -> int | None:

@@ -17,6 +17,7 @@ from vrammon.settings import Settings
 from vrammon.settings.thresholds import Thresholds
 from vrammon.values.launches import Answer
 from vrammon.values.reports import RECEIPT_EVENTS
+from vrammon.values.saved import Saved, Sizes
 from vrammon.values.wishes import Wish
 
 
@@ -32,11 +33,15 @@ def serve_once(
     wish: Wish,
     state_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
+    saved: Saved | None = None,
 ) -> Outcome:
     """This blocks."""
 
     async def serve() -> Outcome:
-        async with Engine(reader, _without_a_past(settings), Store(state_dir, None, receipts_only=True)) as engine:
+        engine = Engine(reader, _without_a_past(settings), Store(state_dir, None, receipts_only=True))
+        if saved:
+            engine.resume(saved, Sizes())
+        async with engine:
             answer = await engine.ask(wish, progress)
             return Outcome(answer, engine.view(), engine.scans.last.denied if engine.scans.last else 0)
 

@@ -13,6 +13,7 @@ from msgspec import structs
 from vrammon.history.store import Store
 from vrammon.hooks.dispatcher import Dispatcher
 from vrammon.machine.files import uptime
+from vrammon.machine.identity import command_of
 from vrammon.machine.reader import Reader
 from vrammon.monitor.connections import Connections
 from vrammon.monitor.scans import Scans
@@ -26,10 +27,10 @@ from vrammon.policy.door import Policy
 from vrammon.policy.view import View
 from vrammon.settings import Settings
 from vrammon.values.launches import Answer
-from vrammon.values.messages import level_message
+from vrammon.values.messages import gpu_title, level_message
 from vrammon.values.models import Traits
 from vrammon.values.reports import Event, timestamp
-from vrammon.values.saved import Command
+from vrammon.values.saved import Command, Saved, Sizes
 from vrammon.values.wishes import Order, Wish
 
 HOTPLUG_CHECK_S = 3.0
@@ -94,6 +95,12 @@ class Engine:
         self.hooks.configure(settings.hooks)
         self.connections.configure(settings.servers if self.reader.files.is_live else ())
         self.announce_servers()
+
+    def resume(self, saved: Saved, sizes: Sizes) -> None:
+        """Before the start."""
+        self.store.state = saved
+        self.tell(events.Resumed(saved, sizes, at=time.monotonic()))
+        self.duties.insert(0, self._see_commands_end)
 
     def announce_servers(self) -> None:
         servers = tuple(self._as_known_here(each.traits) for each in self.connections.by_address.values())
@@ -173,6 +180,10 @@ class Engine:
         unix_time = time.time()
         self._step(events.GpusRead(sample, unix_time, was_away, at=time.monotonic()))
         self.read_at = unix_time
+
+    def _see_commands_end(self) -> None:
+        if ended := frozenset(command for command in self.store.state.commands if command_of(command.pid) != command):
+            self._step(events.CommandsEnded(ended, at=time.monotonic()))
 
     def _step(self, event: events.Event) -> None:
         for action in self._policy.step(event):
@@ -263,11 +274,12 @@ class Engine:
             ticket.release(why)
 
     def _repeat_of(self, event: Event) -> Event | None:
-        gpu = next(
-            (each for each in self.view().status.gpus if (each.id, each.level) == (event.gpu, event.level)), None
-        )
+        gpus = self.view().status.gpus
+        gpu = next((each for each in gpus if (each.id, each.level) == (event.gpu, event.level)), None)
         if gpu is None:
             return None
-        message = level_message(gpu.name, gpu.level, gpu.pressure, gpu.available, gpu.cause)
+        message = level_message(
+            gpu_title(gpu.name, gpu.id, (each.name for each in gpus)), gpu.level, gpu.pressure, gpu.available, gpu.cause
+        )
         figures = {"pressure": gpu.pressure, "available": gpu.available, "contended": gpu.contended}
         return structs.replace(event, time=timestamp(), message=message, **figures)

@@ -9,8 +9,7 @@ from pathlib import Path
 from msgspec import structs
 
 from vrammon.history.store import Store
-from vrammon.machine.files import THIS_MACHINE, Files, boot_id
-from vrammon.machine.identity import started_at
+from vrammon.machine.files import Files, boot_id
 from vrammon.machine.reader import Reader
 from vrammon.monitor.engine import Engine
 from vrammon.plumbing.threads import off_loop
@@ -18,7 +17,6 @@ from vrammon.policy import events
 from vrammon.settings import Settings
 from vrammon.values.models import Traits
 from vrammon.values.reports import Event, Gpu, Outcome, ServerState, Status
-from vrammon.values.saved import Command
 
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
 STALLED = "vrammon's loop has stalled"
@@ -35,11 +33,6 @@ class GateTally:
     outcomes: Counter[str] = field(default_factory=Counter)
     waits: Counter[float] = field(default_factory=Counter)  # by the upper bound of their bucket
     waited_s: float = 0.0
-
-
-def command_of(pid: int) -> Command | None:
-    started = started_at(THIS_MACHINE, pid)
-    return None if started is None else Command(pid, started)
 
 
 class Watcher(Engine):
@@ -64,15 +57,13 @@ class Watcher(Engine):
 
     async def _start(self) -> None:
         self._asyncio_loop = asyncio.get_running_loop()
-        self.tell(events.Resumed(*await self.store.open(), at=time.monotonic()))
+        self.resume(*await self.store.open())
         await super()._start()
         self.scans.keep_scanning()
         if await off_loop(self.reader.wait_for_answers)(FIRST_LOOK_S):
             await self.next_reading()
 
     def _patrol(self) -> None:
-        if ended := frozenset(command for command in self.store.state.commands if command_of(command.pid) != command):
-            self._step(events.CommandsEnded(ended, at=time.monotonic()))
         self._step(events.Patrol(at=time.monotonic()))
 
     def _hear_news(self) -> None:

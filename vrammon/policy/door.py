@@ -133,16 +133,17 @@ def _plan(state: State, demand: Demand, queue: Queue) -> Plan:
             return shortage.plan(state, demand, relief, queue)
         case Removal() as removal:
             return removals.plan(state, demand, removal, queue)
-        case Glance():
+        case Glance(patiently=patiently):
             if demand.looked_at is None or demand.looking:
-                return Wait() if demand.looking else demands.look(state, demand)
+                return Wait() if demand.looking else demands.look(state, demand, state.answering() if patiently else ())
             return Answer()
 
 
 def _expire(state: State, demand: Demand) -> Plan:
     wish, waited = demand.wish, span_text(demand.deadline - demand.since)
     reason = demand.waiting_for or "Waiting for a model to go"
-    lines = [f"{demand.who} got no room in {waited}. It was {reason[0].lower()}{reason[1:]}"]
+    failure = "did not finish" if isinstance(wish, Removal) else "got no room"
+    lines = [f"{demand.who} {failure} in {waited}. It was {reason[0].lower()}{reason[1:]}"]
     if demand.ticket > 0:
         gpu = state.gpus.get(next(iter(demand.bytes), ""))
         server = state.servers.get(wish.server) if isinstance(wish, Visit) else None

@@ -84,4 +84,6 @@ def _unpin(state: State, name: str) -> Answer:
         return Answer(refusal=(f"{name!r} was not pinned by hand.", *remark, known), unknown_name=not in_file)
     set_pins(state, {pin: until for pin, until in state.pins.items() if pin not in same})
     state.log("info", "unpinned", name=name)
-    return Answer(lines=(f"Unpinned {name}.", *remark))
+    models = [model for model in state.models() if rules.is_called(model, name)]
+    others = (pin for pin in state.pins if any(rules.is_called(model, pin) for model in models))
+    return Answer(lines=(f"Unpinned {name}.", *(f"The pin on {pin} still holds." for pin in others), *remark))

@@ -3,7 +3,7 @@
 from vrammon.policy import reservations, rules
 from vrammon.policy.gpus import GpuState
 from vrammon.policy.placement import Offer, choose, runtime_total
-from vrammon.policy.records import Demand
+from vrammon.policy.records import Demand, Model
 from vrammon.policy.state import State
 from vrammon.values.launches import Request
 from vrammon.values.text import LIMITS, size_text
@@ -52,9 +52,14 @@ def refusal(state: State, demand: Demand, request: Request, offers: dict[str, Of
             lines.append("  `vrammon exec` and `vrammon make-room` can evict idle models here")
     if request.evict:
         unplaced = state.unplaced()[:MOST_NAMED]
-        lines += [f"{model.name} stays: {rules.why_it_is_on_no_gpu(model).text}" for model in unplaced]
+        lines += map(on_no_gpu, unplaced)
         lines += [f"{each.traits.name} is down: {each.cause}" for each in state.servers.values() if each.up is False]
     return tuple(lines)
+
+
+def on_no_gpu(model: Model) -> str:
+    reason = rules.why_it_is_on_no_gpu(model)
+    return f"{model.name} stays: {reason.text}" + f"; see {reason.setting}" * bool(reason.setting)
 
 
 def what_it_waits_for(state: State, request: Request, gpus: list[GpuState]) -> str:

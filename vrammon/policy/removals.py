@@ -1,6 +1,6 @@
 """`unload`, a `ttl` and the healing of a spill demand that certain models go."""
 
-from vrammon.policy import receipts, rules, telling
+from vrammon.policy import receipts, refusals, rules, telling
 from vrammon.policy.actions import Progress
 from vrammon.policy.demands import Evict, Plan, Queue, Wait, look, make_own, waiting_for
 from vrammon.policy.gpus import GpuState
@@ -20,13 +20,13 @@ def plan(state: State, demand: Demand, wish: Removal, queue: Queue) -> Plan:
     if demand.ticket < 0:
         return _plan_own(state, demand)
     if demand.looked_at is None or demand.looking:
-        return Wait() if demand.looking else look(state, demand)
+        return Wait() if demand.looking else look(state, demand, state.answering())
     if not demand.targets:
         if refusal := _choose_targets(state, demand, wish):
             return Answer(refusal=refusal, unknown_name=True)
         demand.reason = demand.because = "`vrammon unload` asked for it"
     models = [model for key in demand.targets if (model := state.model(key))]
-    untried = [model for model in models if model.listed and model.key not in demand.outcomes]
+    untried = [model for model in models if model.listed and model.server.up and model.key not in demand.outcomes]
     may_go = [model for model in untried if not rules.why_it_stays(state, model, demand.waivers)]
     if under_way := [model for model in models if model.eviction and not (model.eviction.overdue and may_go)]:
         return waiting_for(under_way[0])
@@ -37,9 +37,10 @@ def plan(state: State, demand: Demand, wish: Removal, queue: Queue) -> Plan:
         return Answer(refusal=(DRY_RUN,))
     if may_go:
         return Evict([(may_go[0], _gpu_of(state, may_go[0]))])
-    reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in models if model.listed)
+    left = (model for model in models if model.listed and model.server.up)
+    reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in left)
     staying = tuple(f"{model.name} stays: {reason.text if reason else 'it came back'}" for model, reason in reasons)
-    staying += _servers_down(state, wish)
+    staying += _out_of_reach(state, wish)
     gone = [model for model in models if not model.listed]
     lines = [f"Unloaded {model.name}." + _how_it_returns(state, model) for model in gone]
     return Answer(refusal=staying, lines=tuple(lines or ["Nothing is loaded."] * (not staying)))
@@ -67,7 +68,7 @@ def see_reading(state: State) -> None:
             model.spilled = free < HEADROOM_BYTES + (0 if model.place.on_cpu else on_cpu)
             if model.spilled:
                 share = on_cpu / (on_cpu + (0 if model.place.on_cpu else model.listed.size or 0))
-                words = f"{model.name} did not fit on the {gpus[0].measure.card.name}, "
+                words = f"{model.name} did not fit on the {telling.title_of(state, gpus[0])}, "
                 words += f"so {share:.0%} of it ({size_text(on_cpu)}) runs on the CPU"
                 telling.announce(state, "spilled", gpus[0], words, model.server, model.name)
         # A render takes gigabytes near its end and gives them back, so what is free after one is its next job's.
@@ -118,13 +119,19 @@ def _choose_targets(state: State, demand: Demand, wish: Removal) -> tuple[str, .
     return ()
 
 
-def _servers_down(state: State, wish: Removal) -> tuple[str, ...]:
-    """What they hold is unknown."""
-    names = set(map(folded, wish.names))
-    down = (each for each in state.servers.values() if each.up is False)
-    return tuple(
-        f"{each.traits.name} is down: {each.cause}" for each in down if not names or folded(each.traits.name) in names
-    )
+def _out_of_reach(state: State, wish: Removal) -> tuple[str, ...]:
+    """What may have been meant too: models on an unknown GPU, and whatever a server that is down holds."""
+
+    def is_meant(model: Model) -> bool:
+        return not wish.names or any(rules.is_called(model, name) for name in wish.names)
+
+    unplaced = (model for model in filter(is_meant, state.unplaced()) if wish.gpus)
+    lines = [refusals.on_no_gpu(model) for model in unplaced if rules.why_it_is_on_no_gpu(model) is rules.GPU_UNKNOWN]
+    for server in (each for each in state.servers.values() if each.up is False):
+        is_named = not wish.names or folded(server.traits.name) in map(folded, wish.names)
+        if is_named or any(model.listed and is_meant(model) for model in server.models.values()):
+            lines.append(f"{server.traits.name} is down: {server.cause}")
+    return tuple(lines)
 
 
 def _gpu_of(state: State, model: Model) -> GpuState | None:

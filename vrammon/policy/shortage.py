@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from vrammon.policy import contention, rules
+from vrammon.policy import contention, rules, telling
 from vrammon.policy.demands import Evict, Plan, Queue, make_own, on_their_way
 from vrammon.policy.gpus import GpuState
 from vrammon.policy.levels import is_critical, level_of, with_more_available
@@ -81,15 +81,16 @@ def plan(state: State, demand: Demand, wish: Relief, queue: Queue) -> Plan:
     if gpu is None or victim is None:
         return None
     measure, baseline, grower = gpu.measure, gpu.baselines.current, contention.grower(state, gpu, victim)
+    title = telling.title_of(state, gpu)
     demand.waivers, demand.who = contention.waivers_on(state, gpu), grower and grower[0]
     standing = gpu.level if contention.goes_by_level(state, gpu) else "running out"
     demand.reason = f"{standing} with {size_text(measure.available)} available"
-    demand.because = f"the {measure.card.name} had only {size_text(measure.available)} left"
+    demand.because = f"the {title} had only {size_text(measure.available)} left"
     if baseline and gpu.baselines.is_contended(measure, 0):
         demand.reason += f", down from {size_text(baseline.available)}"
-        demand.because = f"something took {size_text(gpu.baselines.taken(measure))} of the {measure.card.name}"
+        demand.because = f"something took {size_text(gpu.baselines.taken(measure))} of the {title}"
     if grower:
-        demand.because = f"{grower[0]} took {size_text(grower[1])} of the {measure.card.name}"
+        demand.because = f"{grower[0]} took {size_text(grower[1])} of the {title}"
     return Evict([(victim, gpu)])
 
 

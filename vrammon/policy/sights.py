@@ -1,5 +1,7 @@
 """Takes in what was seen: a reading of the GPUs, a server's list, or a scan of the processes."""
 
+from msgspec import structs
+
 from vrammon.policy import (
     contention,
     continuity,
@@ -34,8 +36,8 @@ def gpus_read(state: State, event: GpusRead) -> None:
     for gpu in state.gpus.values():
         gpu.is_gone = gpu.id not in measures
         if gpu.is_gone:
-            cards[gpu.id] = gpu.measure.card
-            measures[gpu.id] = Measure(card=gpu.measure.card, at=state.now, state="unreadable", cause=GONE)
+            card = cards[gpu.id] = structs.replace(gpu.measure.card, partitions=None)  # its index is now another's
+            measures[gpu.id] = Measure(card=card, at=state.now, state="unreadable", cause=GONE)
     changed = cards != state.cards or measures.keys() != state.gpus.keys()
     silent = {
         gpu

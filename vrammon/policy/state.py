@@ -61,6 +61,9 @@ class State:
     def models(self) -> Iterator[Model]:
         return (model for server in self.servers.values() for model in server.models.values())
 
+    def answering(self) -> list[str]:
+        return [address for address, server in self.servers.items() if server.up]
+
     def model(self, key: Key) -> Model | None:
         return self.servers[key[0]].models.get(key) if key[0] in self.servers else None
 

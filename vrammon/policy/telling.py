@@ -10,7 +10,7 @@ from vrammon.policy.gpus import GpuState
 from vrammon.policy.levels import RANKS, ignored_limits
 from vrammon.policy.records import Server
 from vrammon.policy.state import State
-from vrammon.values.messages import level_message
+from vrammon.values.messages import gpu_title, level_message
 from vrammon.values.names import folded
 from vrammon.values.reports import Event, timestamp
 from vrammon.values.text import size_text
@@ -22,6 +22,10 @@ MOST_NAMED = 30
 
 def time_of(state: State, moment: float) -> str:
     return timestamp(moment + state.to_unix_time)
+
+
+def title_of(state: State, gpu: GpuState) -> str:
+    return gpu_title(gpu.measure.card.name, gpu.id, (each.measure.card.name for each in state.gpus.values()))
 
 
 def event(
@@ -140,5 +144,5 @@ def _tell_of_level(state: State, gpu: GpuState) -> None:
             available=measure.available,
             limit=measure.limit,
         )
-        words = level_message(measure.card.name, gpu.level, measure.pressure, measure.available, measure.cause)
+        words = level_message(title_of(state, gpu), gpu.level, measure.pressure, measure.available, measure.cause)
         state.do(Emit(structs.replace(event(state, gpu.level, gpu, words), previous_level=previous)))

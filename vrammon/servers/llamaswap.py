@@ -60,7 +60,7 @@ class LlamaSwap(HttpAdapter):
         r"|\w+ /(upstream|comfyui)/.*"
     )
     failed_load_signs = (b"exited prematurely",)
-    port_setting = "--listen 127.0.0.1:{port}"
+    port_setting = "--listen {address}"
     error_body = staticmethod(_error)
 
     def __init__(self, settings: ServerSettings) -> None:

@@ -82,7 +82,7 @@ class Ollama(HttpAdapter):
         *(b"requires more system memory", b"memory layout cannot be allocated"),
         *(b"out-of-memory during startup", b"process has terminated"),
     )
-    port_setting = "OLLAMA_HOST=127.0.0.1:{port}"
+    port_setting = "OLLAMA_HOST={address}"
     error_body = staticmethod(ollama_error)
 
     def __init__(self, settings: ServerSettings) -> None:

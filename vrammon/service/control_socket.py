@@ -14,14 +14,13 @@ import msgspec
 from vrammon.control import messages
 from vrammon.control.messages import Ask, Done, Reply
 from vrammon.machine.files import THIS_MACHINE
-from vrammon.machine.identity import parent_of
-from vrammon.monitor.watcher import command_of
+from vrammon.machine.identity import command_of, parent_of
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.service.face import Service
 from vrammon.settings import places
 from vrammon.values.launches import Answer, Request
-from vrammon.values.wishes import Amend, Glance
+from vrammon.values.wishes import Amend, Glance, Pin
 
 MAX_CONNECTIONS = 128
 MAX_QUEUED = 100  # so that a long queue leaves room for `status` and `unload`
@@ -154,6 +153,8 @@ class ControlSocket:
                 own_child = command_of(child.pid) if parent_of(THIS_MACHINE, child.pid) == pid else None
                 send(Done(answer=await watcher.order(msgspec.structs.replace(order, child=own_child), caller)))
             case messages.GiveOrder(order=order):
+                if isinstance(order, Pin):  # its model may have loaded since the last list
+                    await watcher.ask(Glance(patiently=True))
                 send(Done(answer=await watcher.order(order, caller)))
             case messages.AskReload():
                 refusal = await asyncio.shield(service.reload())

@@ -77,7 +77,11 @@ class Section:
                 guess = "".join(f"did you mean {close}? " for close in get_close_matches(str(key), keys, 1))
                 if not self.path and key in BELONG_UNDER:
                     guess = f"it belongs under `{BELONG_UNDER[str(key)]}:`; "
-                raise self.error(key, f"unknown key; {guess}the keys here are {', '.join(keys)}")
+                name, colon, _ = str(key).partition(":")  # what follows may be a URL with a secret
+                if "notify" in keys and not (guess or colon) and self.values[key] is None:
+                    raise self.error(None, "has a word that is no key; put quotes around a URL that has a comma")
+                guess = "put a space after the colon; " if colon else guess
+                raise self.error(name, f"unknown key; {guess}the keys here are {', '.join(keys)}")
 
     def error(self, key: str | None, problem: str) -> ConfigError:
         return ConfigError(printable(f"{self._place(key) or 'the top level'}: {problem}"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from vrammon.discovery.entries import flow_text
+from vrammon.discovery.entries import flow_text, free_gate, ports_in
 from vrammon.servers import KINDS
 from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.settings import places, units
@@ -11,10 +11,15 @@ from vrammon.setup.proposal import Proposal, name_of
 from vrammon.values.addresses import address_text
 
 
-def findings(proposal: Proposal) -> Iterator[str]:
+def findings(proposal: Proposal, *, gates: bool) -> Iterator[str]:
+    taken = ports_in(proposal.settings) | {
+        int(str(each.get("gate", 0)).rpartition(":")[2]) for each in proposal.entries
+    }
     for server in proposal.settings.servers:
         gate = f"its gate at http://{address_text(server.gate)}" if server.gate else "no gate"
         yield f"Already configured: {server.name}" + f" at {server.url}, with {gate}" * bool(server.url)
+        if server.url and not server.gate and gates:
+            yield f'  To make room before its loads, add `gate: "{free_gate(server.kind, taken)}"` to its entry.'
     for each in proposal.found:
         server_at = f"{each.sighting.kind} (pid {each.sighting.process.pid}) at {each.url}"
         if each.problem:
@@ -56,12 +61,16 @@ def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
     for entry in gated:
         name, adapter, port = name_of(entry), KINDS[str(entry["kind"])], units.url_address(str(entry["url"]))[1]
         assert issubclass(adapter, HttpAdapter)
-        setting = adapter.port_setting.format(port=str(entry["gate"]).rpartition(":")[2])
+        host = next(each.sighting.hosts[port] for each in proposal.found if each.url == entry["url"])
+        gate_port = int(str(entry["gate"]).rpartition(":")[2])
+        setting = adapter.port_setting.format(port=gate_port, address=address_text((host, gate_port)))
         yield ""
         yield f"Point {name}'s clients at http://{entry['gate']}"
         yield f"  Or leave the clients as they are, and give the gate port {port} instead:"
         yield f"  1. Stop {name}."
         yield "  2. Swap the two ports in its entry, and run `vrammon setup` again."
+        if host != units.LOOPBACK:
+            yield f'     For the clients that it has now, the gate must read "{address_text((host, port))}".'
         yield f"  3. Start {name} with {setting}"
     if gated:
         yield ""

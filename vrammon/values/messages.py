@@ -1,11 +1,18 @@
 """The sentences of events that are not written where they happen."""
 
+from collections.abc import Iterable
+
 from vrammon.values.hardware import Level
 from vrammon.values.reports import Event
 from vrammon.values.text import size_text
 
 SERVER_DOWN_REMEDY = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
 VERBS = {"freed": "Unloaded", "no_effect": "Unloaded", "failed": "Could not unload", "dry_run": "Would have unloaded"}
+
+
+def gpu_title(name: str, address: str, every_name: Iterable[str]) -> str:
+    """A message may be read alone, as on a phone."""
+    return f"{name} at {address}" if list(every_name).count(name) > 1 else name
 
 
 def level_message(name: str, level: Level, pressure: float | None, available: int | None, cause: str | None) -> str:

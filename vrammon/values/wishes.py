@@ -14,6 +14,8 @@ Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 class Glance(Struct, frozen=True):
     """Nothing but a fresh look."""
 
+    patiently: bool = False  # a slow server is waited for
+
 
 class Relief(Struct, frozen=True):
     """A GPU is short."""

@@ -114,10 +114,9 @@ class Amd(Driver):
                 f"ROCm works in the carve-out ({vram}) and does not spill into GTT, so tools that add the two show "
                 f"more room than there is. {VULKAN_IS_FREE}"
             ]
-        notes = [
-            f"It works in GTT ({size_text(gpu.gtt.used)} of {size_text(gpu.gtt.size)}). rocm-smi and other VRAM "
-            f"monitors show only the carve-out ({vram}), where nearly full is normal."
-        ]
+        carve_out = f" rocm-smi and other VRAM monitors show only the carve-out ({vram}), where nearly full is normal."
+        in_gtt = f"It works in GTT ({size_text(gpu.gtt.used)} of {size_text(gpu.gtt.size)})."
+        notes = [in_gtt + carve_out * bool(gpu.vram.size)]
         if gpu.card.offered and gpu.card.offered < max(gpu.vram.size or 0, gpu.gtt.size or 0):
             notes.append(f"KFD offers ROCm {size_text(gpu.card.offered)}, and no more. {VULKAN_IS_FREE}")
         if gpu.limit == "host":

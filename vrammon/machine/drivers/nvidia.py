@@ -201,7 +201,8 @@ class Nvidia(Driver):
         if gpu.card.unified:
             return ["nvidia-smi shows no figures, because this GPU's memory is the host's. vrammon reads meminfo."]
         kept = size_text(gpu.driver_bytes)
-        return [f"nvidia-smi's memory.used leaves out {kept} that the driver reserves. vrammon counts it as used."]
+        note = f"nvidia-smi's memory.used leaves out {kept} that the driver reserves. vrammon counts it as used."
+        return [note] if gpu.driver_bytes else []
 
     @staticmethod
     def remedy(gpu: Measure) -> str:
