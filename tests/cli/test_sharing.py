@@ -77,6 +77,13 @@ def test_a_waiter_is_told_when_it_is_only_behind_another():
     assert second.progress == ["Number 2 in the queue, behind job50"] and "There is room, but" in second.refusal
 
 
+def test_a_wait_that_ends_between_the_room_and_its_receipt_is_granted():
+    world = World()
+    world.load("model", 10)
+    launch = world.run(30).launch(20, wait_s=0.15)
+    assert world.run(1).evicted == ["model"] and launch.granted
+
+
 def test_a_size_that_no_device_has_is_refused_with_the_largest():
     world = World()
     refused = world.launch(40, wait_s=600)

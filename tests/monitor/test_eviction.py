@@ -198,7 +198,7 @@ def test_vllm_is_restored_after_a_restart_once_there_is_room_and_no_command_runs
         daemon.wait_for_samples(2)
     daemon.wait_for_samples(10)
     assert command.returncode == 0 and server.models == {}
-    assert "model  vllm\n             stays: unloaded until its memory has been" in product.out("status")
+    assert "model  vllm\n             unloaded until its memory has been" in product.out("status")
     card.hold("game", 0)
     assert eventually(lambda: receiver.requests)[0].body["model"] == "model" and list(server.models) == ["model"]
 

@@ -6,6 +6,7 @@ from datetime import datetime
 from vrammon.cli.event_view import COLOURS, local_time
 from vrammon.cli.screen import Piece, Screen
 from vrammon.values.hardware import Pool
+from vrammon.values.messages import unowned_name
 from vrammon.values.reports import Gpu, Holder, Status, Verdict
 from vrammon.values.text import LIMITS, MIB, size_text, span_text
 
@@ -68,7 +69,7 @@ def origin(holder: Holder) -> str:
 
 
 def unowned_parts(gpu: Gpu) -> list[tuple[str, int]]:
-    parts = ("driver", gpu.driver), ("no known process", (gpu.unowned or 0) - gpu.driver)
+    parts = ("driver", gpu.driver), (unowned_name(gpu.holders), (gpu.unowned or 0) - gpu.driver)
     return [(name, size) for name, size in parts if size >= NOTABLE_BYTES]
 
 
@@ -161,7 +162,7 @@ def _show_model(screen: Screen, model: Verdict, holder: Holder | None) -> None:
         why = ", for want of room when it loaded; a gate makes room first" * model.spilled
         words = f"{'spilled: ' * model.spilled}{size_text(model.on_cpu)} is on the CPU{why}"
         screen.paragraph(words, SIZE_WIDTH + 2, "red" if model.spilled else "dim")
-    fate = "next to go; for now, " if model.next else "" if model.state == "leaving" else "stays: "
+    fate = "next to go; for now, " if model.next else "" if model.state in ("leaving", "stopped") else "stays: "
     screen.paragraph(fate + model.reason, SIZE_WIDTH + 2, "dim")
 
 

@@ -49,11 +49,8 @@ def plan(state: State, demand: Demand, request: Request, queue: Queue) -> Plan:
     queue.claimed.update(needs if short or demand.outcomes else {})
     if not short:
         unwritten = (model for gpu in needs for model in on_their_way(state, state.gpus[gpu]))
-        return (
-            Wait()
-            if any(model.key in demand.outcomes for model in unwritten)
-            else _grant(state, demand, request, chosen, offers)
-        )
+        awaits_receipt = state.now < demand.deadline and any(model.key in demand.outcomes for model in unwritten)
+        return Wait() if awaits_receipt else _grant(state, demand, request, chosen, offers)
     if any(state.gpus[gpu].awaits_release for gpu in short):
         return Wait()
     demand.devices = chosen  # what is freed here must not be wasted

@@ -14,7 +14,8 @@ def carry_out(state: State, order: Order, caller: Command | None) -> Answer:
     match order:
         case Pause(seconds=None):
             was_paused, state.paused_until = state.is_paused, None
-            state.log("info", "resumed")
+            if was_paused:
+                state.log("info", "resumed")
             return Answer(lines=("Resumed." if was_paused else "It was not paused.",))
         case Pause(seconds=seconds) if seconds:
             state.paused_until = state.now + seconds

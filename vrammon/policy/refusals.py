@@ -6,6 +6,7 @@ from vrammon.policy.placement import Offer, choose, runtime_total
 from vrammon.policy.records import Demand, Model
 from vrammon.policy.state import State
 from vrammon.values.launches import Request
+from vrammon.values.messages import unowned_name
 from vrammon.values.text import LIMITS, size_text
 
 MOST_NAMED = 4
@@ -79,7 +80,7 @@ def _holders(state: State, gpu: GpuState) -> list[str]:
         f"{each.name} {size_text(each.bytes) if each.bytes else '(size unknown)'}" for each in holders[:MOST_NAMED]
     ]
     parts += [f"{len(holders) - MOST_NAMED} more"] * (len(holders) > MOST_NAMED)
-    rest = ("driver", driver), ("no known process", (unowned or 0) - driver)
+    rest = ("driver", driver), (unowned_name(holders), (unowned or 0) - driver)
     parts += [f"{name} {size_text(size)}" for name, size in rest if size]
     lines = [f"  held by: {', '.join(parts)}"] if parts else []
     sizes = reservations.outstanding(state, gpu).items()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from vrammon.values.hardware import Level
-from vrammon.values.reports import Event
+from vrammon.values.reports import Event, Holder
 from vrammon.values.text import size_text
 
 SERVER_DOWN_REMEDY = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
@@ -20,6 +20,10 @@ def level_message(name: str, level: Level, pressure: float | None, available: in
         return f"The memory of the {name} is unknown: {cause}"
     standing = "is back to ok" if level == "ok" else f"is at {level}"
     return f"The {name} {standing}: {pressure:.0%} full, with {size_text(available)} available"
+
+
+def unowned_name(holders: Iterable[Holder]) -> str:
+    return "those of unknown size, or " * any(each.bytes is None for each in holders) + "no known process"
 
 
 def stored_message(receipt: Event) -> str:
