@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.gated import ask, gated, resident
 from tests.support.world import World
+from vrammon.policy.life import MOST_GONE
 from vrammon.values.text import GIB
 
 
@@ -107,6 +108,14 @@ def test_a_model_that_spilled_in_the_room_that_it_was_given_gets_more_next_time(
     world.servers["b"].models.clear()
     ask(world.run(30), "b")
     assert world.run(10).evicted == ["a"]
+
+
+def test_only_so_many_models_that_have_gone_are_remembered():
+    world = gated({"a": 1})
+    for number in range(MOST_GONE + 20):
+        world.servers["a"].sizes[f"model{number}"] = 30
+        world.run(1).request("a", f"model{number}")
+    assert len(world.run(5)._policy._state.servers["a"].models) == MOST_GONE
 
 
 def test_a_load_that_is_thought_not_to_fit_says_so_once():

@@ -25,6 +25,7 @@ from vrammon.values.wishes import Relief, Removal
 
 RETURN_WINDOW_S = LONGEST_STAY_S = 600.0
 MOST_RETURNS = 16
+MOST_GONE = 50  # records for each server; every step looks through them
 BACK_AFTER_S = 1.0  # a model that has answered or ended a job is given this long to go after all
 NEVER_LEFT_S = 90.0  # one that is still listed and idle this long after its unload needs no restore
 FIRST_ROUND_S = 4.0  # models found at the start are equally idle, whichever server answers first
@@ -131,9 +132,14 @@ def forget_the_gone(state: State) -> None:
         if server.up is False and any(state.gpus[gpu].baselines.risen_at > server.answered_at for gpu in gpus):
             for model in server.models.values():
                 _miss(state, model)
-        for model in [model for model in server.models.values() if model.life == "gone" and not model.requests]:
-            if state.now - max(model.evicted_at, model.request_ended_at) > RETURN_WINDOW_S:
+        gone = [model for model in server.models.values() if model.life == "gone" and not model.requests]
+        for newer, model in enumerate(sorted(gone, key=_last_heard_of, reverse=True)):
+            if newer >= MOST_GONE or state.now - _last_heard_of(model) > RETURN_WINDOW_S:
                 del server.models[model.key]
+
+
+def _last_heard_of(model: Model) -> float:
+    return max(model.evicted_at, model.request_ended_at)
 
 
 def abandon(state: State, model: Model, why: str) -> None:
@@ -288,4 +294,4 @@ def _possible_gpus(state: State, model: Model) -> list[GpuState]:
     if model.place.on_cpu:
         return [gpu for gpu in state.gpus.values() if gpu.measure.limit == "host"]
     is_open = not model.place.gpus and model.listed and model.listed.device == "gpu"
-    return [gpu for gpu in state.gpus.values() if is_open or gpu.id in model.place.gpus]
+    return [state.gpus[name] for name in (state.gpus if is_open else model.place.gpus) if name in state.gpus]
