@@ -92,12 +92,12 @@ def test_a_neighbours_growth_during_a_load_is_no_proof_that_it_cannot_fit():
     assert [size.bytes[world.gpu] for size in world.sizes.sizes if size.model == "b"] == [6 * GIB]
 
 
-def test_a_job_is_not_remembered_with_a_neighbours_growth():
+def test_a_job_is_remembered_with_what_its_server_does_not_list():
     world = World()
-    world.add_server("render", gated=True, queues_jobs=True, one_model=True).sizes["render"] = 6
+    world.add_server("render", gated=True, queues_jobs=True, one_model=True).sizes["render"] = 2
     ask(world.run(1), "render", 10)
-    world.run(5).take("game", 12)
-    assert [size.bytes[world.gpu] for size in world.run(20).sizes.sizes] == [7 * GIB]
+    world.run(5).extra["render"] = 12  # as ComfyUI's weights on NVIDIA
+    assert [size.bytes[world.gpu] for size in world.run(20).sizes.sizes] == [14 * GIB]
 
 
 def test_a_model_that_spilled_in_the_room_that_it_was_given_gets_more_next_time():

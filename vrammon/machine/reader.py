@@ -30,6 +30,7 @@ class Reader:
         self.cards: tuple[Card, ...] = ()  # in PCI order, ignored ones too, because the runtimes still count them
         self.only_vendor: str | None = None  # the others' cards are not read, and so not woken
         self._fingerprint: object = None
+        self._vendors_seen: frozenset[str] = frozenset()  # a driver must also hear that its last card has gone
         self._next_discovery, self._has_read = 0.0, False
 
     def __enter__(self) -> Self:
@@ -72,6 +73,7 @@ class Reader:
         for driver in self.drivers.values():
             if claimed := list(filter(driver.claims, functions)):
                 cards |= {card.id: self._overridden(card) for card in driver.cards(claimed)}
+        self._vendors_seen = self._vendors_seen | {card.vendor for card in cards.values()}
         self.cards = tuple(cards[function.address] for function in functions if function.address in cards)
         self._fingerprint = seen
 
@@ -94,9 +96,9 @@ class Reader:
         if any(reading.cause and not reading.expected_gap for reading in readings.values()):
             self._next_discovery = 0.0  # it may have been unplugged
         cards = {card.id: card for card in self.cards}
-        for vendor, driver in self.drivers.items():
+        for vendor in self._vendors_seen:
             own = [card for card in cards.values() if card.vendor == vendor]
-            cards |= {card.id: card for card in driver.complete(own, readings)}
+            cards |= {card.id: card for card in self.drivers[vendor].complete(own, readings)}
         return Sample(tuple(cards.values()), tuple(readings.values()), results.get(HOST))
 
     def wait_for_answers(self, patience_s: float = ANSWER_PATIENCE_S) -> bool:

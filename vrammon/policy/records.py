@@ -144,7 +144,7 @@ class Model:
     options: str | None = None  # that it was loaded with
     variant: str | None = None
     reservation: str | None = None
-    displaces: list["Model"] = field(default_factory=list)  # what its server is to swap out for this load
+    displaces: list[Key] = field(default_factory=list)  # what its server is to swap out for this load
     given: int | None = None  # the room that it was forwarded with, if that was thought to be enough
     failed_with: int | None = None  # the most room that was not enough, until a load succeeds
 

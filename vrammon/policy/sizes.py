@@ -1,12 +1,10 @@
 """How much a load at a gate will need, and what is remembered for that."""
 
-import sys
 from typing import NamedTuple
 
 from vrammon.policy import reservations
 from vrammon.policy.actions import Save
 from vrammon.policy.baselines import SIGNIFICANT_BYTES, STEP_BYTES
-from vrammon.policy.life import CONTEXT_BYTES
 from vrammon.policy.records import Model
 from vrammon.policy.removals import HEADROOM_BYTES
 from vrammon.policy.state import State
@@ -59,9 +57,7 @@ def learn(state: State, model: Model) -> None:
     is_counted = bool(model.reservation) and (not is_whole or (model.traits.queues_jobs and not place.pids))
     if model.reservation and is_counted:
         certain, gpus = sum(sizes.values()) or None, state.reservations[model.reservation].bytes.keys() & state.gpus
-        # What a job's server lists lacks only the runtime's context. Any more is a neighbour's.
-        most = certain + CONTEXT_BYTES if certain and model.traits.queues_jobs else sys.maxsize
-        grown = {gpu: min(most, reservations.taken(state, state.gpus[gpu])[model.reservation]) for gpu in sorted(gpus)}
+        grown = {gpu: reservations.taken(state, state.gpus[gpu])[model.reservation] for gpu in sorted(gpus)}
         sizes |= {gpu: size for gpu, size in grown.items() if size >= max(STEP_BYTES, sizes.get(gpu, 0))}
         is_whole = bool(sizes)
     if sizes:

@@ -78,13 +78,10 @@ def _holds_up(state: State, model: Model, loading: Model) -> bool:
     if loading.server is not model.server or not model.traits.swaps or not _has_had_turn(state, model):
         return False
     reservation = state.reservations[loading.reservation or ""]
-    taken = [
-        reservations.taken(state, state.gpus[gpu])[reservation.id] for gpu in reservation.bytes.keys() & state.gpus
-    ]
-    is_stuck = (
-        state.now - reservation.since >= state.settings.eviction.turn_s and max(taken, default=STEP_BYTES) < STEP_BYTES
-    )
-    return not loading.listed and (model in loading.displaces or is_stuck)
+    gpus = (state.gpus[gpu] for gpu in reservation.bytes if gpu in state.gpus)
+    has_begun = max((reservations.taken(state, gpu)[reservation.id] for gpu in gpus), default=STEP_BYTES) >= STEP_BYTES
+    is_stuck = not has_begun and state.now - reservation.since >= state.settings.eviction.turn_s
+    return not loading.listed and (model.key in loading.displaces or is_stuck)
 
 
 def _has_had_turn(state: State, model: Model) -> bool:
@@ -126,9 +123,7 @@ def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: 
             cause = f"it seems to need {size_text(need.least)}, and {most} can be had; models[].needs overrules that"
             visits.tell_of_no_room(state, demand, wanted.server, cause)
         given = sum(space.free + sum(space.movable.get(model, 0) for model in left_to_it) for space in spaces)
-        wanted.displaces = [
-            model for model in (*in_the_way, *replaced_by(demand, wanted.server)) if model is not wanted
-        ]
+        wanted.displaces = [model.key for model in (*in_the_way, *replaced_by(demand, wanted.server))]
         more = {space.gpu.id: max(0, wants[space.gpu.id] - space.own) for space in spaces}
         return visits.let_it_load(state, demand, wanted, more, given if should_fit else None)
     if _is_passive(state):
