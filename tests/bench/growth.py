@@ -16,6 +16,7 @@ from vrammon.machine.processes import Scanner
 from vrammon.metrics.exposition import exposition
 from vrammon.metrics.series import points
 from vrammon.monitor.watcher import Watcher
+from vrammon.policy import accounts
 from vrammon.policy.actions import ListModels
 from vrammon.servers.embedded import Embedded
 from vrammon.service.daemon import Daemon
@@ -27,7 +28,8 @@ from vrammon.values.wishes import Glance
 SMALL, LARGE = (8, 20, 2000), (80, 200, 20_000)  # GPUs, models, processes
 NOISE = 1.2  # ten times the size may measure as twelve times the cost
 RULES, MANY_MODELS = 1000, 8000
-SAMPLES, SETTLED_AFTER = 1_000_000, 200_000
+SAMPLES = 1_000_000
+WARM_UP_ROUNDS = 3000  # by then the receipts are at their most, and each log has been cut once
 
 
 class Models:
@@ -132,11 +134,11 @@ async def _longest_stall_ms():
 
 def soak():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-        early, late, evictions, reloads = fresh_process.submit(_soak_here).result()
-    yield Row(f"{SAMPLES:,} samples", f"{evictions:,} evictions, {reloads:,} reloads")
+        early, late, rounds = fresh_process.submit(_soak_here).result()
+    yield Row(f"{SAMPLES:,} samples", f"{rounds:,} evictions, and as many reloads")
     for name, allowance in (("resident MiB", 2), ("descriptors", 0), ("threads", 2), ("series", 0)):
         measured = f"{early[name]:.4g} to {late[name]:.4g}"
-        yield Row(f"  {name}, from sample {SETTLED_AFTER:,}", measured, "flat", late[name] <= early[name] + allowance)
+        yield Row(f"  {name}", measured, "flat", late[name] <= early[name] + allowance)
 
 
 def _soak_here():
@@ -160,12 +162,13 @@ async def _soak(machine, places):
             }
         )
 
-    samples, rounds, early = 0, 0, None
+    samples, rounds, early, quiet_s = 0, 0, None, accounts.QUIET_S
+    accounts.QUIET_S = 0  # only to hurry the warm-up
     daemon = Daemon(Files(machine.root), settings(0), lambda: settings(rounds))
     watcher = daemon.watcher
     watcher.connections.add(Embedded(server))
     async with daemon:
-        while samples < SAMPLES:
+        while not early or samples < SAMPLES:
             rounds += 1
             card.hold("game", 0)
             card.hold("model", 12)
@@ -176,9 +179,9 @@ async def _soak(machine, places):
             while watcher.evictions.total() < rounds:
                 await watcher.next_reading()
                 samples += 1
-            if samples >= SETTLED_AFTER and not early:
-                early = await _footprint(watcher)
-        return early, await _footprint(watcher), watcher.evictions.total(), rounds
+            if rounds == WARM_UP_ROUNDS:
+                samples, early, accounts.QUIET_S = 0, await _footprint(watcher), quiet_s
+        return early, await _footprint(watcher), rounds - WARM_UP_ROUNDS
 
 
 async def _footprint(watcher):

@@ -35,7 +35,8 @@ class Patterns:
 
     def first(self, names: Iterable[str]) -> int | None:
         """The place of the first pattern that matches any of the names."""
-        return min((place for name in names for place in self._place_of(folded(name))), default=None)
+        places = (place for name in names for place in self._place_of(folded(name)))
+        return min(places, default=None) if self.patterns else None
 
     def _match(self, name: str) -> list[int]:
         places = [self._literal[name]] if name in self._literal else []
