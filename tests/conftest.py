@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 gc.set_threshold(100_000)  # each worker holds every test, and looking through them for garbage is slow
+# A run in the background starts with SIGINT ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest_plugins = ["tests.support.real_servers"]
 
