@@ -3,7 +3,7 @@
 import os
 import re
 import select
-import signal
+import socket
 import subprocess
 import termios
 
@@ -114,12 +114,23 @@ def test_eight_gpus_fit_80_by_24_through_a_resize_and_a_restart_and_q_leaves(
     top.assert_that_it_left_the_terminal_as_it_was()
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM"])
+@pytest.mark.parametrize("how", ["q", "Ctrl-C", "SIGTERM"])
 def test_without_a_daemon_it_reads_the_machine_and_any_end_restores_the_terminal(card, start_top, how):
     top = start_top()
     top.wait_for("24.0 GiB free", "No daemon is watching")
-    os.write(top.ours, b"\x03") if how == "Ctrl-C" else top.process.send_signal(signal.SIGTERM)
+    top.process.terminate() if how == "SIGTERM" else os.write(top.ours, b"q" if how == "q" else b"\x03")
     top.assert_that_it_left_the_terminal_as_it_was()
+
+
+def test_q_leaves_while_a_daemon_keeps_it_waiting(product, card, folder, start_top):
+    product.configure({"control_socket": str(folder / "stuck.sock")})
+    with socket.create_server(str(folder / "stuck.sock"), family=socket.AF_UNIX) as daemon:
+        daemon.settimeout(PATIENCE_S)
+        top = start_top()
+        with daemon.accept()[0]:
+            os.write(top.ours, b"q")
+            top.assert_that_it_left_the_terminal_as_it_was()
+    assert b"does not answer" not in top.output
 
 
 def test_without_a_terminal_it_names_status(commands, card):

@@ -3,6 +3,7 @@ import select
 import signal
 import sys
 import termios
+import threading
 import time
 import tty
 from collections import deque
@@ -33,6 +34,7 @@ def command(here: Here) -> None:
         fail(WRONG_CALL, "top needs a terminal; `vrammon status` prints the same once.")
     console, source = Console(highlight=False), _Source(here)
     with suppress(KeyboardInterrupt), source.held, _keys() as (keys, resizes), console.screen() as screen:
+        threading.Thread(target=_interrupt_at_q, args=(keys, source.in_engine), daemon=True).start()
         due = 0.0
         while True:
             if time.monotonic() >= due:
@@ -40,10 +42,17 @@ def command(here: Here) -> None:
                 due = time.monotonic() + (ALONE_S if notice else WITH_DAEMON_S)
             width, height = console.size = os.get_terminal_size(keys)
             screen.update(frame(overview, notice, width or 80, height or 24, console.options.ascii_only))
-            for ready in select.select([keys, resizes], [], [], max(0, due - time.monotonic()))[0]:
-                typed = os.read(ready, 100)
-                if ready == keys and (not typed or b"q" in typed.lower()):
-                    return
+            if select.select([resizes], [], [], max(0, due - time.monotonic()))[0]:
+                os.read(resizes, 100)
+
+
+def _interrupt_at_q(keys: int, not_during: threading.Lock) -> None:
+    """By a signal, because a daemon or a driver may keep a reading waiting."""
+    with suppress(OSError):  # the terminal has gone
+        while (typed := os.read(keys, 100)) and b"q" not in typed.lower():
+            pass
+    with not_during:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 class _Source:
@@ -51,6 +60,7 @@ class _Source:
 
     def __init__(self, here: Here) -> None:
         self._here, self.held = here, ExitStack()
+        self.in_engine = threading.Lock()  # an event loop that is interrupted may leave a traceback
         self._reader: Reader | None = None
         self._readings: deque[tuple[float, dict[str, float | None]]] = deque(maxlen=KEPT_READINGS)
 
@@ -65,7 +75,9 @@ class _Source:
         except DaemonError as error:
             notice = f"Without the daemon: {error}."
         self._reader = self._reader or self.held.enter_context(Reader(files, settings, lambda: None))
-        status, now = asking.status_from(self._reader, settings), time.monotonic()
+        self._reader.wait_until_ready()
+        with self.in_engine:
+            status, now = asking.status_from(self._reader, settings), time.monotonic()
         self._readings.append((now, {gpu.id: gpu.pressure for gpu in status.gpus}))
         trends = {gpu.id: [(now - at, each.get(gpu.id)) for at, each in self._readings] for gpu in status.gpus}
         return Done(status=status, trends=trends), notice
