@@ -205,6 +205,14 @@ def test_a_snapshot_gives_the_same_answers_and_holds_no_secret(product, machine,
     assert "s3cret" not in file.read_text()
 
 
+@pytest.mark.parametrize("call", ["status", "status --json", "count", "count --help"])
+def test_an_answer_that_meets_a_full_disk_ends_in_one_line(product, card, call):
+    with open("/dev/full", "w") as full:
+        buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+        done = subprocess.run(product.argv(*call.split()), stdout=full, stderr=subprocess.PIPE, text=True, env=buffered)
+    assert (done.returncode, done.stderr) == (1, "Error: Cannot write: No space left on device\n")
+
+
 def test_a_snapshot_of_format_1_opens(product):
     gpus = product.json("status", "--snapshot", SNAPSHOT_1)["gpus"]
     assert [(gpu["name"], gpu["available"] >> 20, gpu["holders"][0]["name"]) for gpu in gpus] == [

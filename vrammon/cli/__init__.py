@@ -1,10 +1,13 @@
 """The command line. Each command is one file, which is imported only when it runs."""
 
 import atexit
+import errno
 import gc
 import sys
+from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
+from typing import Any
 
 import click
 
@@ -31,6 +34,16 @@ class _Commands(click.Group):
         atexit.register(gc.freeze)
         command: click.Command = import_module(f"vrammon.cli.{cmd_name.replace('-', '_')}").command
         return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            with suppress(OSError):
+                sys.stdout.close()  # else Python tries what is left again as it exits
+            raise click.ClickException(f"Cannot write: {error.strerror}") from None
 
 
 @click.group("vrammon", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
