@@ -111,3 +111,13 @@ def test_the_file_is_bounded_and_keeps_the_latest(folder):
     formats.append_event(folder, structs.replace(RECEIPT, model="newest"))
     assert len((folder / "history.jsonl").read_text().splitlines()) == formats.KEPT_EVENTS
     assert formats.read_log(folder, formats.RECEIPTS)[-1].model == "newest"
+
+
+def test_long_events_are_cut_to_size_and_stay_whole(folder):
+    names = [f"{number}-{'x' * 30_000}" for number in range(40)]
+    for name in names:
+        formats.append_event(folder, structs.replace(RECEIPT, model=name))
+    stored = (folder / "history.jsonl").read_text()
+    kept = [json.loads(line)["model"] for line in stored.splitlines()]
+    assert formats.MAX_FILE_BYTES // 2 < len(stored) <= formats.MAX_FILE_BYTES
+    assert kept == names[-len(kept) :]

@@ -2,7 +2,9 @@
 
 import fcntl
 import os
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -52,13 +54,22 @@ def _tail(path: Path, size: int) -> bytes:
         return b""
 
 
-def _replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, lines: Iterable[bytes]) -> None:
     draft = path.with_suffix(".new")
     with draft.open("wb") as file:
-        file.write(data)
+        file.writelines(lines)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def _keep_latest(path: Path) -> None:
+    """Line by line, because malloc keeps for each thread the most that it has ever held."""
+    with path.open("rb") as file:
+        start = file.seek(-MAX_FILE_BYTES * 3 // 4, os.SEEK_END)
+        surplus = sum(1 for _ in file) - KEPT_EVENTS
+        file.seek(start)
+        _replace(path, islice(file, max(1, surplus), None))  # the first is only a line's end
 
 
 def log_of(event: Event) -> str:
@@ -84,8 +95,7 @@ def append_event(folder: Path, event: Event) -> None:
             file.flush()
             os.fsync(file.fileno())
         if path.stat().st_size > MAX_FILE_BYTES:
-            latest = _tail(path, MAX_FILE_BYTES * 3 // 4).splitlines(keepends=True)[1:]
-            _replace(path, b"".join(latest[-KEPT_EVENTS:]))
+            _keep_latest(path)
     finally:
         os.close(lock)
 
@@ -107,4 +117,4 @@ def read_record(folder: Path, shape: type[T]) -> T | None:
 
 def write_record(folder: Path, record: Saved | Sizes) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    _replace(folder / RECORDS[type(record)], _encode(record))
+    _replace(folder / RECORDS[type(record)], [_encode(record)])
