@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
@@ -140,7 +141,7 @@ def test_queries_give_what_two_machines_imply(folder, machine, product, standins
     card = Card(machine)
     ollama, stubborn, gone = (standins.start(Ollama, card) for _ in range(3))
     stubborn.load("stubborn", 2)
-    stubborn.overrides["/api/generate"] = lambda handler: handler.reply(500)
+    stubborn.overrides["/api/generate"] = lambda handler: time.sleep(1) or handler.reply(500)
     ollama.load("idle", 4)
     ollama.load("kept", 8)
     gone.overrides["*"] = lambda handler: handler.reply(503)
@@ -162,6 +163,8 @@ def test_queries_give_what_two_machines_imply(folder, machine, product, standins
             card.hold("game", 9)
             desktop.wait_for("evicted")
             card.hold("game", 13)
+            # Nothing is left to evict from the moment that the last model is asked, so wait for its refusal too.
+            eventually(lambda: prometheus.values(QUERIES["VrammonEvictionsNotWorking"]))
             eventually(lambda: prometheus.values(QUERIES["VrammonNothingToEvict"]))
 
             prometheus.check(ON_TWO_MACHINES)
