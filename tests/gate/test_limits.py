@@ -13,7 +13,7 @@ import vrammon
 from tests.support.product import http, quick
 from tests.support.standins import Lemonade, Ollama
 from tests.support.waiting import eventually, soon
-from vrammon.gate import bodies, passage
+from vrammon.gate import admission, bodies
 from vrammon.values.text import MIB
 
 
@@ -59,7 +59,7 @@ async def test_a_chunked_body_is_refused_when_it_passes_the_limit(rig, blocked, 
 
 
 async def test_one_waiter_too_many_is_refused_and_the_others_are_served(rig, blocked, monkeypatch):
-    monkeypatch.setattr(passage, "MAX_WAITING", 8)
+    monkeypatch.setattr(admission, "MAX_WAITING", 8)
     await rig.start(*blocked)
     requests = [asyncio.create_task(rig.ask(blocked[1], "wanted")) for _ in range(9)]
     assert await next(asyncio.as_completed(requests)) == 503
@@ -137,7 +137,7 @@ def test_at_sigterm_waiters_get_503_answers_end_and_nothing_they_said_is_kept(pr
         eventually(lambda: daemon.gpu()["waiting"])
         daemon.process.send_signal(signal.SIGTERM)
         status, text = waiting.result()
-        assert (status, json.loads(text)["error"]["message"]) == (503, f"vrammon: {passage.STOPPING}")
+        assert (status, json.loads(text)["error"]["message"]) == (503, f"vrammon: {admission.STOPPING}")
         busy.may_answer.set()
         assert running.result()[0] == 200
     assert daemon.process.wait(30) == 0 and server.models == {}

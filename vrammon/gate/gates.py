@@ -9,8 +9,9 @@ from typing import Any
 from aiohttp import web
 
 from vrammon.gate import forwarding
+from vrammon.gate.admission import WaitingRoom
 from vrammon.gate.bodies import CHUNK_BYTES, Bodies
-from vrammon.gate.passage import STOPPING, Passage, Shared, Upstream
+from vrammon.gate.handler import RequestHandler, Shared, Upstream
 from vrammon.monitor.watcher import GateTally, Watcher
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.ports import Port
@@ -49,7 +50,7 @@ class Gate(web.Server):
         return self.upstream.adapter.traits.name
 
     def publish(self) -> None:
-        tally, watcher = self.upstream.tally, self._shared.watcher
+        tally, watcher = self.upstream.tally, self._shared.waiting_room.watcher
         has_changed, tally.cause = tally.url != self.port.url, self.port.fault.cause
         if has_changed:
             tally.url = self.port.url
@@ -79,12 +80,13 @@ class Gate(web.Server):
             transport.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        task, passage = asyncio.current_task(), Passage(self._shared, self.upstream, request)
+        task = asyncio.current_task()
+        handler = RequestHandler(self._shared, self.upstream, request)
         assert task
-        self.running[task] = passage.may_load or not forwarding.is_websocket(request)
+        self.running[task] = handler.may_load or not forwarding.is_websocket(request)
         self._idle.pop(request.protocol, None)
         try:
-            return await passage.go(on_loopback=self.port.on_loopback)
+            return await handler.handle(on_loopback=self.port.on_loopback)
         except Exception as error:  # its text may quote the request
             log.error("internal error at a gate", server=self.name, error=type(error).__name__)
             raise
@@ -96,7 +98,8 @@ class Gate(web.Server):
 
 class Gates:
     def __init__(self, watcher: Watcher, state_dir: Path) -> None:
-        self._watcher, self._shared = watcher, Shared(watcher, Bodies(state_dir))
+        self._watcher = watcher
+        self._shared = Shared(WaitingRoom(watcher), Bodies(state_dir), forwarding.new_session())
         self._gates: dict[object, Gate] = {}
         self._retired: list[Gate] = []  # they serve their open connections
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -126,11 +129,10 @@ class Gates:
 
     async def stop(self) -> None:
         """Waiting requests are refused, and running ones are given time to end."""
-        gates, self._shared.is_stopping = [*self._gates.values(), *self._retired], True
+        gates = [*self._gates.values(), *self._retired]
         for gate in gates:
             gate.port.close()
-        for ticket in self._shared.undecided:
-            ticket.release(STOPPING)
+        self._shared.waiting_room.close()
         if running := [task for gate in gates for task, is_work in gate.running.items() if is_work]:
             await asyncio.wait(running, timeout=GRACE_S)
         for gate in gates:

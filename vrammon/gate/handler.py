@@ -1,0 +1,162 @@
+"""Handles one request at a gate: finds what it would load, waits for its turn, and retries a load that fails."""
+
+import re
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import aiohttp
+import msgspec
+from aiohttp import web
+
+from vrammon.gate import forwarding
+from vrammon.gate.admission import Admission, Examination, WaitingRoom
+from vrammon.gate.bodies import Bodies, Body, TooMuch
+from vrammon.monitor.watcher import GateTally
+from vrammon.plumbing.errors import CallError
+from vrammon.plumbing.http import cause_of
+from vrammon.servers.calls import Call
+from vrammon.servers.http_adapter import HttpAdapter, Refused
+from vrammon.values.models import Use
+
+RETRY_AFTER_S = 10  # OpenAI's clients try again only if it is under two minutes.
+MAX_ERROR_BYTES = 64 * 1024  # A server says that a load failed well within this much of its reply.
+UNREADABLE = Use("")  # Stands for a request whose body could not be read.
+
+
+class Shared(NamedTuple):
+    """What all the gates have in common."""
+
+    waiting_room: WaitingRoom
+    bodies: Bodies
+    session: aiohttp.ClientSession
+
+
+class Upstream(NamedTuple):
+    """The server behind a gate."""
+
+    address: str
+    adapter: HttpAdapter
+    tally: GateTally
+
+
+class RequestHandler:
+    def __init__(self, shared: Shared, upstream: Upstream, request: web.BaseRequest) -> None:
+        self._shared = shared
+        self._upstream = upstream
+        self._adapter = upstream.adapter
+        self._request = request
+        self._path = unquote(request.raw_path.partition("?")[0])
+        self._admission = Admission(shared.waiting_room, upstream.tally)
+
+    @property
+    def may_load(self) -> bool:
+        """Whether the request's route is one that can make its server load a model."""
+        method = "GET" if self._request.method == "HEAD" else self._request.method
+        return bool(re.fullmatch(self._adapter.loading_routes, f"{method} {self._path}"))
+
+    async def handle(self, *, on_loopback: bool) -> web.StreamResponse:
+        """Answers the request with its server's reply, or with a refusal."""
+        if not self._request.raw_path.startswith("/"):
+            return self._refusal(400, "this is no proxy; give a path")
+        if not on_loopback and re.fullmatch(self._adapter.private_routes, self._path):
+            return self._refusal(403, "this route is served only by a gate on loopback")
+        try:
+            if self.may_load:
+                return await self._read_and_forward()
+            return await self._stream_through()
+        except TooMuch as limit:
+            return self._refusal(limit.status, str(limit))
+        except forwarding.UPSTREAM_ERRORS as error:
+            return self._refusal(502, f"{self._adapter.traits.name} did not answer: {cause_of(error)}")
+        finally:
+            self._admission.count()
+
+    async def _stream_through(self) -> web.StreamResponse:
+        """Forwards a request that cannot load a model, without waiting for its body."""
+        forwarding.invite_body(self._request)
+        if not self._request.body_exists:
+            return await self._forward(None)
+        return await self._forward(self._request.content.iter_any())
+
+    async def _read_and_forward(self) -> web.StreamResponse:
+        """Reads the whole body first, since the model's name may be anywhere in it."""
+        with self._shared.bodies.of(self._request) as body:
+            forwarding.invite_body(self._request)
+            await body.read()
+            use = await self._use_of(body)
+            if use is None:
+                return await self._forward(body.to_send())
+            return await self._forward_in_turn(use, body)
+
+    async def _use_of(self, body: Body) -> Use | None:
+        """Returns what the request asks its server to load, if anything."""
+        fields = await body.fields()
+        use = self._adapter.use_of(Call(self._request.method, self._path, self._request.query, fields))
+        if use is None and not fields and not body.is_empty:
+            return UNREADABLE
+        return use
+
+    async def _forward_in_turn(self, use: Use, body: Body) -> web.StreamResponse:
+        """Forwards the request when the policy allows it, and once more if its load fails and more room is made."""
+        admission = self._admission
+        examine = partial(self._examine, use)
+        with admission.demand(self._upstream.address, use) as ticket:
+            if refusal := await admission.wait_for_turn(ticket, examine):
+                return self._refusal(503, refusal)
+            if forwarding.is_websocket(self._request):
+                return await self._forward(None)
+            for may_retry in (True, False):
+                async with await self._send(body.to_send()) as reply:
+                    error_text = await _read_start_of_error(reply)
+                    if any(sign in error_text for sign in self._adapter.failed_load_signs):
+                        admission.report_failed_load(ticket, may_retry=may_retry)
+                        if may_retry and await admission.wait_for_turn(ticket, examine) is None:
+                            continue
+                    admission.count()
+                    return await forwarding.relay(self._request, reply, error_text)
+        raise AssertionError("the second try always answers")
+
+    async def _examine(self, use: Use, gpu_bytes: int) -> Examination:
+        if use is UNREADABLE:
+            return Examination(error="no model's name could be read in its body")
+        headers = forwarding.end_to_end(self._request.headers, "content-", "accept", "if-", "range", "sec-websocket-")
+        try:
+            load = await self._adapter.load_for(use, headers, gpu_bytes)
+        except Refused:  # The server can tell the client itself.
+            return Examination()
+        except CallError as error:
+            return Examination(error=str(error))
+        except Exception as error:  # Its text may quote the request or the reply.
+            return Examination(error=type(error).__name__)
+        if load and self._adapter.is_remote:
+            load = msgspec.structs.replace(load, device="remote")
+        return Examination(load)
+
+    async def _send(self, body: forwarding.Payload) -> aiohttp.ClientResponse:
+        return await forwarding.send(self._shared.session, self._adapter.settings.url, self._request, body)
+
+    async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
+        self._admission.count()
+        if forwarding.is_websocket(self._request):
+            return await forwarding.relay_websocket(self._shared.session, self._adapter.settings.url, self._request)
+        async with await self._send(body) as reply:
+            return await forwarding.relay(self._request, reply)
+
+    def _refusal(self, status: int, message: str) -> web.Response:
+        """Returns an error of the gate's own, in the shape that the server's API uses."""
+        error = self._adapter.error_body(self._path, status, f"vrammon: {message}")
+        response = web.Response(body=msgspec.json.encode(error), status=status, content_type="application/json")
+        if status == 503:
+            response.headers["Retry-After"] = str(RETRY_AFTER_S)
+        if not self._request.content.at_eof():
+            response.force_close()
+        return response
+
+
+async def _read_start_of_error(reply: aiohttp.ClientResponse) -> bytes:
+    """Reads the start of a 5xx reply, which says whether a load failed. Any other reply is left unread."""
+    text = b""
+    while reply.status >= 500 and not reply.content.at_eof() and len(text) < MAX_ERROR_BYTES:
+        text += await reply.content.readany()
+    return text
