@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl
 
 import pytest
 
+from vrammon.gate.fields import read_fields
 from vrammon.servers import KINDS, gguf
 from vrammon.servers.calls import Call
 from vrammon.settings import Settings
@@ -18,7 +19,7 @@ def use_of(kind, line, body):
     adapter = KINDS[kind](Settings.from_dict({"servers": [{"kind": kind}]}).servers[0])
     route, _, query = line.partition("?")
     if re.fullmatch(adapter.loading_routes, route):
-        fields = {name: json.dumps(value).encode() for name, value in body.items()}
+        fields = read_fields(json.dumps(body).encode(), "application/json", adapter.body_fields)
         return adapter.use_of(Call(*route.split(), dict(parse_qsl(query)), fields))
     return None
 

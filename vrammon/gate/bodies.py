@@ -1,10 +1,8 @@
 """The body of a request that may have to wait. A large one waits in an unlinked file, since RAM may be short."""
 
 import asyncio
-import json
 import mmap
 import os
-import re
 import tempfile
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,24 +10,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
+from vrammon.gate.fields import Fields, read_fields
 from vrammon.plumbing.log import Fault
 from vrammon.plumbing.threads import off_loop
+from vrammon.servers.calls import WantedFields
 from vrammon.values.text import GIB, MIB
 
 MAX_BODY_BYTES, MAX_TOTAL_BYTES = 128 * MIB, GIB
 IN_RAM_BYTES, IN_RAM_TOTAL_BYTES = MIB, 4 * MIB
 CHUNK_BYTES = 64 * 1024
-MAX_FIELD_BYTES = 16 * 1024  # a model's name and its options are shorter
 MAX_INFLATED_BYTES = 16 * MIB
-MAX_LOOSE_BYTES = MIB  # reading these makes an object of every value
 UPLOAD_PATIENCE_S = 60.0
-MOST_PARTS = 1000
 
 T = TypeVar("T")
-Fields = dict[str, bytes]
 
 
 class TooMuch(Exception):
@@ -98,12 +93,12 @@ class Body:
         self.is_whole = True
         return None
 
-    async def fields(self) -> Fields:
+    async def fields(self, wanted: WantedFields) -> Fields | None:
         if not self.is_whole:
-            return {}
+            return None
         if self._file or "Content-Encoding" in self._request.headers:
-            return await self._bodies.off_loop(self._fields_off_the_loop)
-        return _fields(self._tail, self._request.headers.get("Content-Type", ""))
+            return await self._bodies.off_loop(self._fields_off_the_loop, wanted)
+        return read_fields(self._tail, self._request.headers.get("Content-Type", ""), wanted)
 
     @property
     def is_empty(self) -> bool:
@@ -130,14 +125,14 @@ class Body:
         while rest:
             rest = rest[self._file.write(rest) :]
 
-    def _fields_off_the_loop(self) -> Fields:
+    def _fields_off_the_loop(self, wanted: WantedFields) -> Fields | None:
         headers = self._request.headers
         with suppress(zlib.error, OSError, ValueError):
             data = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) if self._file else self._tail
             if headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
                 data = bytearray(zlib.decompressobj(zlib.MAX_WBITS + 32).decompress(data, MAX_INFLATED_BYTES))
-            return _fields(data, headers.get("Content-Type", ""))
-        return {}
+            return read_fields(data, headers.get("Content-Type", ""), wanted)
+        return None
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         for offset in range(0, self._on_disk, CHUNK_BYTES) if self._file else ():
@@ -148,34 +143,3 @@ class Body:
         yield bytes(self._tail)
         async for chunk in self._request.content.iter_any():
             yield chunk
-
-
-def _fields(data: bytearray | mmap.mmap, content_type: str) -> Fields:
-    """Servers take JSON whatever it is called. In a form, `model` may follow the file."""
-    if boundary := re.match(r'multipart/form-data;.*?boundary="?([^";]+)', content_type, re.IGNORECASE):
-        return _form_fields(data, b"--" + boundary[1].strip().encode(errors="replace"))
-    try:
-        values = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return _loose_fields(data) if len(data) <= MAX_LOOSE_BYTES else {}
-    return {name: bytes(memoryview(value)[:MAX_FIELD_BYTES]) for name, value in values.items()}
-
-
-def _loose_fields(data: bytearray | mmap.mmap) -> Fields:
-    """Servers take more than JSON: ComfyUI's workflows have NaN, and Ollama ignores whatever follows the object."""
-    with suppress(ValueError, RecursionError, AttributeError):
-        values, _ = json.JSONDecoder().raw_decode(bytes(data).decode("utf-8-sig", "replace").lstrip())
-        return {name: json.dumps(value).encode()[:MAX_FIELD_BYTES] for name, value in values.items()}
-    return {}
-
-
-def _form_fields(data: bytearray | mmap.mmap, boundary: bytes) -> Fields:
-    fields, start = {}, data.find(boundary)
-    for _ in range(MOST_PARTS):
-        if start < 0 or (end := data.find(b"\r\n" + boundary, start + len(boundary))) < 0:
-            break
-        head, _, value = bytes(data[start : min(end, start + MAX_FIELD_BYTES)]).partition(b"\r\n\r\n")
-        if b"filename" not in head and (name := re.search(rb'[; ]name="?([\w-]+)', head)):
-            fields[name[1].decode()] = msgspec.json.encode(value.decode(errors="replace"))
-        start = end + 2
-    return fields

@@ -91,9 +91,9 @@ class RequestHandler:
 
     async def _use_of(self, body: Body) -> Use | None:
         """Returns what the request asks its server to load, if anything."""
-        fields = await body.fields()
-        use = self._adapter.use_of(Call(self._request.method, self._path, self._request.query, fields))
-        if use is None and not fields and not body.is_empty:
+        fields = await body.fields(self._adapter.body_fields)
+        use = self._adapter.use_of(Call(self._request.method, self._path, self._request.query, fields or {}))
+        if use is None and fields is None and not body.is_empty:
             return UNREADABLE
         return use
 

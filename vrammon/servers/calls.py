@@ -8,15 +8,26 @@ import msgspec
 T = TypeVar("T")
 
 Headers = Mapping[str, str]
+WantedFields = Mapping[str, int]  # The lower-case names of a body's top-level fields, with the most bytes to keep.
+
+SHORT_FIELD_BYTES = 16 * 1024  # A model's name and its options are shorter.
+
+
+def short_fields(*names: str) -> dict[str, int]:
+    """Declares fields that are short, or of which the start is enough to tell that they are not empty."""
+    return dict.fromkeys(names, SHORT_FIELD_BYTES)
 
 
 class Call(NamedTuple):
+    """A request, with those fields of its body that the server's file lists in `body_fields`."""
+
     method: str
     path: str
     query: Mapping[str, str]
-    fields: Mapping[str, bytes]  # those at the top of its body, each as JSON; a long one is cut
+    fields: Mapping[str, bytes]  # Each is JSON as the client wrote it, cut to its limit.
 
     def field(self, name: str, shape: type[T]) -> T | None:
+        """Decodes a field. Returns None if it is missing, was cut, or has another shape."""
         try:
             return msgspec.json.decode(self.fields.get(name, b""), type=shape)
         except (msgspec.DecodeError, ValueError, RecursionError):

@@ -1,12 +1,13 @@
 """ComfyUI. It lists no models, so whatever it holds is one model, named after the server."""
 
 from contextlib import suppress
+from typing import ClassVar
 
 from msgspec import Raw, Struct, field
 
 from vrammon.plumbing.errors import CallError
 from vrammon.servers.adapter import Adapter, Program
-from vrammon.servers.calls import Call, Headers
+from vrammon.servers.calls import Call, Headers, WantedFields
 from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter
 from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 from vrammon.values.text import MIB
@@ -61,6 +62,7 @@ class ComfyUi(HttpAdapter):
     kind, port = "comfyui", 8188
     abilities = Abilities(one_model=True, drains=True, remembers_use=True, spills=True, queues_jobs=True)
     loading_routes = r"POST (/api)?/prompt"
+    body_fields: ClassVar[WantedFields] = {"prompt": 2 * MIB}  # The whole workflow. A large one has about 1 MiB.
     error_body = staticmethod(_error)
 
     def __init__(self, settings: ServerSettings) -> None:

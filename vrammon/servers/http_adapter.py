@@ -10,7 +10,7 @@ import msgspec
 
 from vrammon.plumbing.errors import CallError
 from vrammon.servers.adapter import CHEAP, Adapter
-from vrammon.servers.calls import Call, Headers, openai_error
+from vrammon.servers.calls import Call, Headers, WantedFields, openai_error, short_fields
 from vrammon.values.models import Listed, Load, ServerSettings, Use, Wanted
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class NeedsKey(Refused):
 
 class HttpAdapter(Adapter):
     loading_routes: ClassVar[str]  # matches "METHOD /path" of whatever may load a model
+    body_fields: ClassVar[WantedFields] = short_fields("model")  # A gate reads only these for `use_of`.
     private_routes: ClassVar[str] = "(?!)"  # matches the paths that a gate off loopback refuses
     failed_load_signs: ClassVar[tuple[bytes, ...]] = ()  # in the body of a 5xx
     port_setting: ClassVar[str] = "--port {port}"  # how it is told to listen elsewhere

@@ -7,7 +7,7 @@ from urllib.parse import quote
 from msgspec import Meta, Struct
 
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.calls import Call, Headers, ollama_error
+from vrammon.servers.calls import Call, Headers, ollama_error, short_fields
 from vrammon.servers.http_adapter import HttpAdapter, Name, port_of
 from vrammon.servers.ollama import is_unload
 from vrammon.values.models import Abilities, Listed, Load, Placement, Use, Wanted
@@ -52,6 +52,7 @@ class Lemonade(HttpAdapter):
         r"POST /(api/)?v[01]/(load|chat/completions|completions|responses|messages|embeddings|rerank(ing)?|classify"
         r"|jobs|(audio|images|3d)/.+)|POST /api/(chat|generate|embed|embeddings)"
     )
+    body_fields = short_fields("model", "model_name", "ctx_size", "keep_alive", "prompt", "messages")
     failed_load_signs = (b"model_load_error",)
     error_body = staticmethod(ollama_error)
 

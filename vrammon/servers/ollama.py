@@ -11,7 +11,7 @@ from msgspec import Struct
 from vrammon.plumbing.errors import CallError
 from vrammon.servers import gguf
 from vrammon.servers.adapter import Adapter, Program
-from vrammon.servers.calls import Call, Headers, ollama_error
+from vrammon.servers.calls import Call, Headers, ollama_error, short_fields
 from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter, Name, version_of
 from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 from vrammon.values.text import GIB
@@ -78,6 +78,7 @@ class Ollama(HttpAdapter):
         r"POST /(api/(generate|chat|embed|embeddings)"
         r"|v1/(chat/completions|completions|embeddings|responses|messages|audio/transcriptions|images/.+))"
     )
+    body_fields = short_fields("model", "options", "keep_alive", "prompt", "messages", "tools")
     failed_load_signs = (
         *(b"requires more system memory", b"memory layout cannot be allocated"),
         *(b"out-of-memory during startup", b"process has terminated"),
