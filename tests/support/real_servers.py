@@ -20,6 +20,8 @@ from vrammon.values.text import GIB
 
 MODEL_MIB = 200
 CARD_GIB = 4
+# Bytes for each process of a server. The models need far less, but each thread's stack counts too.
+MOST_RAM = 3 * GIB
 
 
 @pytest.fixture(scope="session")
@@ -41,13 +43,23 @@ def weights(tmp_path_factory):
 
 @contextmanager
 def serving(argv, environment, url, log):
-    with log.open("w") as file:
-        process = subprocess.Popen(argv, env=os.environ | environment, stdout=file, stderr=file, start_new_session=True)
+    """Runs a server with a limit on its RAM, and with none of the user's settings. Its home is the log's folder."""
+    # RLIMIT_DATA needs no privilege, children inherit it, and it counts neither mapped files nor reserved addresses.
+    argv = [program("prlimit"), f"--data={MOST_RAM}", *argv]
+    environment = {"PATH": os.environ["PATH"], "HOME": str(log.parent)} | environment
+    with log.open("a") as file:
+        process = subprocess.Popen(argv, env=environment, stdout=file, stderr=file, start_new_session=True)
+
+    def answers():
+        assert process.poll() is None, log.read_text(errors="replace")
+        return http(url)[0] == 200
+
     try:
-        eventually(lambda: http(url)[0] == 200)
+        eventually(answers)
         yield process
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
@@ -101,7 +113,6 @@ class RealRouter(RealServer):
 def ollama(folder, weights):
     port = free_port()
     environment = {
-        "HOME": str(folder),
         "OLLAMA_MODELS": str(folder / "ollama"),
         "OLLAMA_HOST": f"127.0.0.1:{port}",
         "OLLAMA_NO_CLOUD": "1",

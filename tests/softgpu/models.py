@@ -1,0 +1,171 @@
+"""Sparse GGUF files with the tensor shapes of well-known models, and weights of zero.
+
+To add a model, add a line to `SHAPES`. To add an architecture, make a subclass of `Shape` that overrides what differs.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import ClassVar
+
+import gguf
+import numpy as np
+
+F32 = gguf.GGMLQuantizationType.F32
+Q4_K = gguf.GGMLQuantizationType.Q4_K
+Q6_K = gguf.GGMLQuantizationType.Q6_K
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A dense transformer, quantised as Q4_K_M. A tensor is given as its type and then its dimensions."""
+
+    architecture: ClassVar[str]
+    pre_tokenizer: ClassVar[str]
+
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_length: int
+    vocabulary: int
+    context: int
+    tied_output: bool = True
+
+    def add_metadata(self, writer):
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+        writer.add_block_count(self.layers)
+        writer.add_context_length(self.context)
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self.feed_forward)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_length)
+        writer.add_value_length(self.head_length)
+        writer.add_rope_freq_base(500000.0)
+        writer.add_layer_norm_rms_eps(1e-5)
+
+    def add_tokenizer(self, writer):
+        """Adds a byte-level BPE tokenizer, in which each byte is written as a printable character."""
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        byte_tokens = [chr(code) for code in (*printable, *range(256, 324))]
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(self.pre_tokenizer)
+        writer.add_token_merges(["a b"])
+        self.add_tokens(writer, [*SPECIAL_TOKENS, *byte_tokens, "ab"], [gguf.TokenType.CONTROL] * 3)
+
+    def add_tokens(self, writer, tokens, types):
+        """Fills the vocabulary up with plain text, because its size decides the size of the compute buffer."""
+        writer.add_token_list(tokens + [f"t{number}" for number in range(self.vocabulary - len(tokens))])
+        types = types + [gguf.TokenType.NORMAL] * (self.vocabulary - len(types))
+        writer.add_token_types([int(each) for each in types])
+        writer.add_bos_token_id(1)
+        writer.add_eos_token_id(2)
+
+    def tensors(self):
+        tensors = {
+            "token_embd.weight": (Q6_K if self.tied_output else Q4_K, self.vocabulary, self.width),
+            "output_norm.weight": (F32, self.width),
+        }
+        if not self.tied_output:
+            tensors["output.weight"] = (Q6_K, self.vocabulary, self.width)
+        for layer in range(self.layers):
+            tensors |= {f"blk.{layer}.{name}": tensor for name, tensor in self.layer_tensors(layer).items()}
+        return tensors
+
+    def layer_tensors(self, layer):
+        # Q4_K_M gives more bits to two of the tensors in half of the layers.
+        finer = Q6_K if layer % 2 else Q4_K
+        return {
+            "attn_norm.weight": (F32, self.width),
+            "ffn_norm.weight": (F32, self.width),
+            "attn_q.weight": (Q4_K, self.heads * self.head_length, self.width),
+            "attn_k.weight": (Q4_K, self.kv_heads * self.head_length, self.width),
+            "attn_v.weight": (finer, self.kv_heads * self.head_length, self.width),
+            "attn_output.weight": (Q4_K, self.width, self.heads * self.head_length),
+            "ffn_gate.weight": (Q4_K, self.feed_forward, self.width),
+            "ffn_up.weight": (Q4_K, self.feed_forward, self.width),
+            "ffn_down.weight": (finer, self.width, self.feed_forward),
+        }
+
+
+class Llama(Shape):
+    """Ollama runs this architecture in its old engine, and the others in its new one."""
+
+    architecture = "llama"
+    pre_tokenizer = "llama-bpe"
+
+
+class Qwen3(Shape):
+    architecture = "qwen3"
+    pre_tokenizer = "qwen2"
+
+    def layer_tensors(self, layer):
+        return super().layer_tensors(layer) | {
+            "attn_q_norm.weight": (F32, self.head_length),
+            "attn_k_norm.weight": (F32, self.head_length),
+        }
+
+
+class Gemma3(Shape):
+    """Five layers in six attend only to a sliding window."""
+
+    architecture = "gemma3"
+
+    def add_metadata(self, writer):
+        super().add_metadata(writer)
+        writer.add_sliding_window(1024)
+
+    def add_tokenizer(self, writer):
+        """Adds a SentencePiece tokenizer."""
+        kind = gguf.TokenType
+        tokens = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256))]
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([0.0] * self.vocabulary)
+        self.add_tokens(writer, tokens, [kind.UNKNOWN, kind.CONTROL, kind.CONTROL] + [kind.BYTE] * 256)
+
+    def layer_tensors(self, layer):
+        return super().layer_tensors(layer) | {
+            "attn_q_norm.weight": (F32, self.head_length),
+            "attn_k_norm.weight": (F32, self.head_length),
+            "post_attention_norm.weight": (F32, self.width),
+            "post_ffw_norm.weight": (F32, self.width),
+        }
+
+
+SHAPES = {
+    # The figures are: layers, width, feed-forward, heads, KV heads, head length, vocabulary and context.
+    "llama-1b": Llama(16, 2048, 8192, 32, 8, 64, 128256, 131072),
+    "llama-3b": Llama(28, 3072, 8192, 24, 8, 128, 128256, 131072),
+    "llama-8b": Llama(32, 4096, 14336, 32, 8, 128, 128256, 131072, tied_output=False),
+    "qwen3-06b": Qwen3(28, 1024, 3072, 16, 8, 128, 151936, 40960),
+    "qwen3-4b": Qwen3(36, 2560, 9728, 32, 8, 128, 151936, 40960),
+    "qwen3-8b": Qwen3(36, 4096, 12288, 32, 8, 128, 151936, 40960, tied_output=False),
+    "gemma3-4b": Gemma3(34, 2560, 10240, 8, 4, 256, 262144, 131072),
+    # These imitate no real model, and load for a tenth of the CPU time: the vocabulary and the weights are small.
+    # The name gives the size of the KV cache at a context of 4096, which is most of what each takes.
+    "quick-1g": Qwen3(4, 256, 256, 128, 128, 128, 2048, 40960),
+    "quick-2g": Qwen3(8, 256, 256, 128, 128, 128, 2048, 40960),
+    "quick-3g": Qwen3(12, 256, 256, 128, 128, 128, 2048, 40960),
+}
+
+
+def write(path, shape):
+    """Writes the header, and leaves a hole in the file where the weights would be."""
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    writer.add_name(path.stem)
+    shape.add_metadata(writer)
+    shape.add_tokenizer(writer)
+    weight_bytes = 0
+    for name, (kind, *dimensions) in shape.tensors().items():
+        block_length, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+        size = math.prod(dimensions) // block_length * block_bytes
+        writer.add_tensor_info(name, dimensions, np.float32, size, kind)
+        weight_bytes += writer.ggml_pad(size, writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, writer.ggml_pad(path.stat().st_size, writer.data_alignment) + weight_bytes)
