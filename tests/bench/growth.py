@@ -16,14 +16,14 @@ from vrammon.machine.processes import Scanner
 from vrammon.metrics.exposition import exposition
 from vrammon.metrics.series import points
 from vrammon.monitor.watcher import Watcher
-from vrammon.policy import accounts
 from vrammon.policy.actions import ListModels
+from vrammon.policy.state import accounts
 from vrammon.servers.embedded import Embedded
 from vrammon.service.daemon import Daemon
 from vrammon.settings import Settings
+from vrammon.values.demands import Refresh
 from vrammon.values.models import Model, Wanted
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Glance
 
 SMALL, LARGE = (8, 20, 2000), (80, 200, 20_000)  # GPUs, models, processes
 NOISE = 1.2  # ten times the size may measure as twelve times the cost
@@ -174,7 +174,7 @@ async def _soak(machine, places):
             card.hold("model", 12)
             server.loaded[f"model{rounds}"] = Model(f"model{rounds}", size=12 * GIB)
             await daemon.reload()
-            await watcher.ask(Glance())
+            await watcher.ask(Refresh())
             card.hold("game", 11)
             while watcher.evictions.total() < rounds:
                 await watcher.next_reading()

@@ -9,7 +9,7 @@ from tests.support.machines import DGPU, DGPU2, Card
 from tests.support.product import quick
 from tests.support.standins import LlamaCpp, Ollama
 from tests.support.world import World
-from vrammon.values.wishes import Pause, Pin, Removal, Unpin
+from vrammon.values.demands import Pause, PinOrder, UnloadDemand, Unpin
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_model_can_be_pinned_as_soon_as_it_has_loaded_and_stays_so_without_the
 def test_unpin_names_a_pin_that_still_holds():
     world = World()
     world.load("model", 1)
-    assert world.run(1).order(Pin("model", None)).lines and world.order(Pin("server", None)).lines
+    assert world.run(1).order(PinOrder("model", None)).lines and world.order(PinOrder("server", None)).lines
     assert world.order(Unpin("model")).lines == ("Unpinned model.", "The pin on server still holds.")
 
 
@@ -64,14 +64,14 @@ def test_unload_says_at_once_that_a_server_has_stopped_answering(names):
     world = World()
     world.load("model", 1)
     world.run(30).server.answers, world.server.list_s = False, 3
-    ticket = world.ask(Removal(names))
+    ticket = world.ask(UnloadDemand(names))
     assert world.run(10) and (ticket.refusal, ticket.answer.lines) == ("server is down: no answer", ())
 
 
 def test_unloading_one_gpu_names_the_models_that_may_be_on_it():
     world = World(cards=2)
     world.load("model", 3)
-    ticket = world.run(5).ask(Removal((), (DGPU,)))
+    ticket = world.run(5).ask(UnloadDemand((), (DGPU,)))
     assert world.run(1) and ticket.refusal == "model stays: its GPU is not known; see servers[].gpus"
 
 
@@ -118,7 +118,7 @@ def world():
     return world.run(60)
 
 
-@pytest.mark.parametrize("order", [Pause(120), Pin("model", 120), Pin("server", 120)])
+@pytest.mark.parametrize("order", [Pause(120), PinOrder("model", 120), PinOrder("server", 120)])
 def test_a_pause_or_a_pin_holds_eviction_back_until_its_end(world, order):
     world.order(order)
     world.take("game", 13)
@@ -126,7 +126,7 @@ def test_a_pause_or_a_pin_holds_eviction_back_until_its_end(world, order):
     assert world.run(20).evicted == ["model"] and (world.status().paused_until, world.status().pins) == (None, ())
 
 
-@pytest.mark.parametrize(("order", "undoing"), [(Pause(600), Pause(None)), (Pin("model"), Unpin("MODEL"))])
+@pytest.mark.parametrize(("order", "undoing"), [(Pause(600), Pause(None)), (PinOrder("model"), Unpin("MODEL"))])
 def test_resume_and_unpin_end_them_sooner(world, order, undoing):
     world.order(order)
     world.take("game", 13)
@@ -159,7 +159,7 @@ def test_below_host_floor_it_evicts_in_a_pause(game, evicted):
 
 
 def test_only_a_pin_without_an_end_outlives_a_reboot(world):
-    for order in (Pause(600), Pin("server", 600), Pin("model")):
+    for order in (Pause(600), PinOrder("server", 600), PinOrder("model")):
         world.order(order)
     world.restart().saved = world.saved.after_reboot()
     status = world.run(1).status()

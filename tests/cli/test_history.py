@@ -10,8 +10,8 @@ from tests.support.world import World
 from vrammon.history import formats
 from vrammon.history.store import Store
 from vrammon.settings.moments import moment
+from vrammon.values.demands import PinOrder
 from vrammon.values.reports import EVENTS
-from vrammon.values.wishes import Pin
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def night():
     world.run(330).wall_clock_ahead_s += 6.5 * 3600
     world.load("large", 14.5, on_cpu=2**33)
     world.server.failed["larger"] = "a try"
-    world.run(30).order(Pin("server"))
+    world.run(30).order(PinOrder("server"))
     world.launch(20, wait_s=10, who="train.py")
     world.run(20).server.answers = False
     world.run(60).cards = ()

@@ -302,7 +302,7 @@ async def test_a_job_that_comfyui_rejects_holds_nothing(rig, standins, card):
 async def test_a_fault_in_the_policy_lets_requests_through(rig, idle, wanting, monkeypatch, caplog):
     server = wanting(Ollama)
     await rig.start(*entries(idle, server))
-    monkeypatch.setattr("vrammon.policy.turns.plan", lambda *_: 1 / 0)
+    monkeypatch.setattr("vrammon.policy.demands.gate.plan", lambda *_: 1 / 0)
     assert [await rig.ask(server, "wanted") for _ in range(2)] == [200, 200]
     assert sum("internal error" in record.message for record in caplog.records) == 1
     caplog.clear()

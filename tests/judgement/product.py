@@ -8,13 +8,13 @@ from msgspec import structs
 from tests.judgement.driver import Driver
 from tests.judgement.spec import SCAN_S
 from vrammon.policy import actions, events
-from vrammon.policy.door import Policy
+from vrammon.policy.core import Policy
 from vrammon.servers import KINDS
 from vrammon.settings import Settings
+from vrammon.values.demands import GateRequest
 from vrammon.values.hardware import Card, Held, Host, Pool, Process, Reading, Sample
 from vrammon.values.models import Listed, Listing, Load, Traits, Use
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Visit
 
 GPU = "0000:03:00.0"
 INSTANT_S = 1e-6  # within one tick, things still happen one after another
@@ -50,7 +50,9 @@ class Product(Driver):
         if self._gated and request not in self._tickets:
             self._tickets[request] = next(self._numbers)
             self._tell(
-                events.DemandMade, self._tickets[request], Visit(self._server_of[request.model], Use(request.model))
+                events.DemandMade,
+                self._tickets[request],
+                GateRequest(self._server_of[request.model], Use(request.model)),
             )
             self._act()
         return not self._gated or self._tickets.get(request) in self._forwarded
@@ -74,11 +76,11 @@ class Product(Driver):
                     self._wake_at = action.time
                 case actions.ListModels():
                     self._list(action.server)
-                case actions.Look():
+                case actions.Observe():
                     for each in action.lists:
                         self._list(each.server)
                     self._read()
-                    self._tell(events.Looked, action.ticket)
+                    self._tell(events.Observed, action.ticket)
                 case actions.AskBusy():
                     self._tell(events.BusyAnswered, action.key, self.machine.ask_busy(action.name))
                 case actions.Unload():

@@ -5,8 +5,8 @@ from msgspec import structs
 
 from tests.support.machines import DGPU, DGPU2
 from tests.support.world import World
+from vrammon.values.demands import UnloadDemand
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Removal
 
 
 def outcomes(world):
@@ -143,7 +143,7 @@ def test_a_launch_waits_for_counters_that_lag_behind_the_scan():
 def test_unloading_a_server_that_is_down_is_no_success():
     world = World()
     world.server.answers = False
-    ticket = world.run(5).ask(Removal(("server",)))
+    ticket = world.run(5).ask(UnloadDemand(("server",)))
     assert world.run(1) and (ticket.refusal, ticket.answer.lines) == ("server is down: no answer", ())
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from vrammon.policy.levels import Levels, threshold_ratios
+from vrammon.policy.gpus.levels import Levels, threshold_ratios
 from vrammon.settings import Settings
 from vrammon.values.hardware import Card, Measure
 from vrammon.values.text import GIB

@@ -1,5 +1,5 @@
 from tests.support.machines import APU, DGPU, DGPU2
-from vrammon.policy.ownership import join
+from vrammon.policy.state.ownership import join
 from vrammon.values.hardware import Card, Held, Measure, Process
 from vrammon.values.models import Listed, Traits
 from vrammon.values.text import GIB, MIB

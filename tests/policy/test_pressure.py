@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vrammon.policy.pressure import measure
+from vrammon.policy.gpus.pressure import measure
 from vrammon.settings import Settings
 from vrammon.values.hardware import Card, Host, Pool, Reading
 

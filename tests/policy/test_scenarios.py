@@ -4,7 +4,7 @@ from msgspec import structs
 
 from tests.support.machines import APU
 from tests.support.world import World
-from vrammon.values.wishes import Amend
+from vrammon.values.demands import Amend
 
 UNCONTENDED = "nothing has taken memory since the last load"
 HOUR = 3600

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tests.support.gated import ask, gated, keep_asking, resident
 from tests.support.machines import DGPU2
+from vrammon.values.demands import Pause
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Pause
 
 
 def test_a_model_in_the_way_goes_once_it_has_been_idle_for_min_idle():

@@ -5,9 +5,9 @@ from msgspec import structs
 
 from tests.support.machines import DGPU2
 from tests.support.world import World
+from vrammon.values.demands import Pause
 from vrammon.values.hardware import Partition
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Pause
 
 RUNNING_OUT = {"eviction": {"when": "running_out"}}
 

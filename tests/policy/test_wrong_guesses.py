@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.gated import ask, gated, resident
 from tests.support.world import World
-from vrammon.policy.life import MOST_GONE
+from vrammon.policy.models.lifecycle import MOST_GONE
 from vrammon.values.text import GIB
 
 

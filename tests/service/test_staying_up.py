@@ -15,9 +15,9 @@ from vrammon.values.names import Patterns
 BREAKS_ON_A_FILE = """
 import os, sys
 from vrammon.cli import main
-from vrammon.policy import shortage
-switch, patrol, sys.argv = sys.argv[1], shortage.patrol, sys.argv[2:]
-shortage.patrol = lambda state: 1 / 0 if os.path.exists(switch) else patrol(state)
+from vrammon.policy.demands import pressure
+switch, patrol, sys.argv = sys.argv[1], pressure.patrol, sys.argv[2:]
+pressure.patrol = lambda state: 1 / 0 if os.path.exists(switch) else patrol(state)
 main()
 """
 

@@ -11,15 +11,15 @@ from msgspec import structs
 
 from tests.support.machines import APU, DGPU, DGPU2
 from vrammon.policy import actions, events
-from vrammon.policy.door import Policy
+from vrammon.policy.core import Policy
 from vrammon.settings import Settings
+from vrammon.values.demands import GateRequest
 from vrammon.values.hardware import Card, Held, Host, Pool, Process, Reading, Sample
 from vrammon.values.launches import Device, Request
 from vrammon.values.models import Listed, Listing, Load, Traits, Use
 from vrammon.values.reports import LEVEL_EVENTS
 from vrammon.values.saved import Command, Saved, Sizes
 from vrammon.values.text import GIB
-from vrammon.values.wishes import Visit
 
 SERVER = "server"
 MOMENT_S = 0.002
@@ -161,7 +161,9 @@ class World:
         """At that server's gate."""
         ticket = self._ticket()
         ticket.visit, ticket.may_retry = (self.servers[server], name, work_s), True
-        self.tell(events.DemandMade, ticket.number, Visit(self.servers[server].traits.address, Use(name, options)))
+        self.tell(
+            events.DemandMade, ticket.number, GateRequest(self.servers[server].traits.address, Use(name, options))
+        )
         return ticket
 
     # What it sees.
@@ -211,12 +213,12 @@ class World:
                 self._list(action.server)
             case actions.ScanProcesses():
                 self._soon(MOMENT_S, self._scan)
-            case actions.Look():
+            case actions.Observe():
                 slowest = max(
                     [self._list(each.server) * (each.server in action.awaited) for each in action.lists] or [0]
                 )
                 self._soon(MOMENT_S, self._scan)
-                self._soon(slowest + 2 * MOMENT_S, lambda: (self._read(), self.tell(events.Looked, action.ticket)))
+                self._soon(slowest + 2 * MOMENT_S, lambda: (self._read(), self.tell(events.Observed, action.ticket)))
             case actions.AskBusy():
                 is_busy = bool(self._at(action.key[0]).requests.get(action.name))
                 self._soon(MOMENT_S, lambda: self.tell(events.BusyAnswered, action.key, is_busy))

@@ -8,9 +8,9 @@ from vrammon.cli.common import NO, WRONG_CALL, Here, Typed, fail
 from vrammon.control.client import DaemonError, ask_daemon
 from vrammon.control.messages import GiveOrder
 from vrammon.settings.section import duration_between
+from vrammon.values.demands import Order
 from vrammon.values.launches import Answer
 from vrammon.values.text import printable
-from vrammon.values.wishes import Order
 
 DURATION = Typed("duration", duration_between("100ms", "365d"))
 NO_DAEMON = "No daemon is watching this machine; `vrammon setup` starts one."

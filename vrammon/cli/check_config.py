@@ -3,8 +3,8 @@ import click
 from vrammon.cli.common import Here, remark, works_here
 from vrammon.doctor.setting_checks import idle_settings, open_gates
 from vrammon.machine.reader import Reader
-from vrammon.policy.levels import ignored_limits
-from vrammon.policy.pressure import measure
+from vrammon.policy.gpus.levels import ignored_limits
+from vrammon.policy.gpus.pressure import measure
 from vrammon.settings import places
 from vrammon.settings.schema import thresholds_for
 from vrammon.values.text import printable, size_text

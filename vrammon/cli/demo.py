@@ -66,11 +66,11 @@ async def _play(folder: Path, keep: bool) -> None:
 async def _tell(screen: "Screen", daemon: "Daemon", captions: AsyncIterator[str]) -> None:
     from vrammon.cli.event_view import show_event
     from vrammon.cli.status_view import show_gpu
-    from vrammon.values.wishes import Glance
+    from vrammon.values.demands import Refresh
 
     shown = daemon.watcher.store.receipts
     async for caption in captions:
-        await daemon.watcher.ask(Glance())
+        await daemon.watcher.ask(Refresh())
         daemon.caption = caption
         screen.line()
         screen.paragraph(caption, 0, "bold cyan")

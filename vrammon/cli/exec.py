@@ -12,10 +12,10 @@ from vrammon.control.messages import GiveOrder
 from vrammon.launch import advice, running
 from vrammon.launch.granting import Granted
 from vrammon.settings.section import duration_between
+from vrammon.values.demands import Amend
 from vrammon.values.launches import Request
 from vrammon.values.saved import Command
 from vrammon.values.text import printable
-from vrammon.values.wishes import Amend
 
 OWN_FAILURE, CANNOT_RUN, NOT_FOUND = 125, 126, 127  # as env's, so that 1 and 2 are always the command's
 

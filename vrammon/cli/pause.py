@@ -2,7 +2,7 @@ import click
 
 from vrammon.cli.by_hand import DURATION, give
 from vrammon.cli.common import Here, works_here
-from vrammon.values.wishes import Pause
+from vrammon.values.demands import Pause
 
 
 @click.command("pause")

@@ -2,7 +2,7 @@ import click
 
 from vrammon.cli.by_hand import DURATION, give
 from vrammon.cli.common import NAME, Here, works_here
-from vrammon.values.wishes import Pin
+from vrammon.values.demands import PinOrder
 
 
 @click.command("pin")
@@ -11,4 +11,4 @@ from vrammon.values.wishes import Pin
 @works_here()
 def command(here: Here, name: str, seconds: float | None) -> None:
     """Keep a model, or all of a server's, from being evicted."""
-    give(here, Pin(name, seconds))
+    give(here, PinOrder(name, seconds))

@@ -8,7 +8,7 @@ from vrammon.cli.common import NAME, WRONG_CALL, Here, fail, remark, works_here
 from vrammon.launch import asking, devices
 from vrammon.launch.granting import choices_in
 from vrammon.machine.reader import Reader
-from vrammon.values.wishes import Removal
+from vrammon.values.demands import UnloadDemand
 
 
 @click.command("unload")
@@ -22,7 +22,7 @@ def command(here: Here, names: tuple[str, ...], every: bool, gpu: tuple[str, ...
         fail(WRONG_CALL, "Give names or --all, not both.")
     if not (names or every):
         fail(WRONG_CALL, "Name the models or servers to unload, or give --all. `vrammon status` lists them.")
-    removal = Removal(names, _ids(here, choices_in(gpu)))
+    removal = UnloadDemand(names, _ids(here, choices_in(gpu)))
     report(lambda: asking.removal(here.files, here.settings, removal, remark))
 
 

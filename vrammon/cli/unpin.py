@@ -2,7 +2,7 @@ import click
 
 from vrammon.cli.by_hand import give
 from vrammon.cli.common import NAME, Here, works_here
-from vrammon.values.wishes import Unpin
+from vrammon.values.demands import Unpin
 
 
 @click.command("unpin")

@@ -2,9 +2,9 @@
 
 from msgspec import Struct, field
 
+from vrammon.values.demands import Order, UnloadDemand
 from vrammon.values.launches import Answer, Request
 from vrammon.values.reports import Event, Status
-from vrammon.values.wishes import Order, Removal
 
 MAX_ASK_BYTES = 256 * 1024
 
@@ -32,7 +32,7 @@ class AskRoom(_Ask):
 
 
 class AskRemoval(_Ask):
-    removal: Removal
+    removal: UnloadDemand
 
 
 class GiveOrder(_Ask):

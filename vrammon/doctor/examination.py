@@ -10,9 +10,9 @@ from vrammon.machine.reader import Reader
 from vrammon.monitor.alone import serve_once
 from vrammon.policy.view import View
 from vrammon.settings import Settings
+from vrammon.values.demands import Refresh
 from vrammon.values.hardware import Host
 from vrammon.values.reports import Status
-from vrammon.values.wishes import Glance
 
 
 class Examination(NamedTuple):
@@ -28,7 +28,7 @@ class Examination(NamedTuple):
 
 def examine(files: Files, settings: Settings) -> Examination:
     with Reader(files, settings) as reader:
-        _, view, hidden = serve_once(reader, settings, Glance())
+        _, view, hidden = serve_once(reader, settings, Refresh())
     unlisted = sightings(files, settings)
     return Examination(
         settings, view, view.status, read_host(files), read_facts(files), unlisted, hidden, files.is_live

@@ -7,7 +7,7 @@ from vrammon.discovery.sightings import Sighting
 from vrammon.doctor.calls import every_name
 from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
-from vrammon.policy.rules import GPU_UNKNOWN
+from vrammon.policy.models.rules import GPU_UNKNOWN
 from vrammon.values.messages import SERVER_DOWN_REMEDY
 from vrammon.values.names import Patterns
 from vrammon.values.text import size_text

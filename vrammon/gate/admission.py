@@ -8,8 +8,8 @@ from typing import NamedTuple
 from vrammon.monitor.tickets import Released, Ticket
 from vrammon.monitor.watcher import WAIT_BUCKETS_S, GateTally, Watcher
 from vrammon.policy import actions, events
+from vrammon.values.demands import GateRequest
 from vrammon.values.models import Load, Use
-from vrammon.values.wishes import Visit
 
 MAX_WAITING = 256  # Requests at all the gates together. The policy plans for each of them at every step.
 STOPPING = "the gate is closing, because the daemon is stopping"
@@ -55,7 +55,7 @@ class Admission:
     @contextmanager
     def demand(self, server_address: str, use: Use) -> Iterator[Ticket]:
         """Tells the policy of the request, which counts as running or waiting until the block is left."""
-        with self._room.watcher.demand(Visit(server_address, use)) as ticket:
+        with self._room.watcher.demand(GateRequest(server_address, use)) as ticket:
             yield ticket
 
     async def wait_for_turn(self, ticket: Ticket, examine: Examine) -> str | None:

@@ -12,10 +12,10 @@ from vrammon.history import formats
 from vrammon.machine.files import Files, boot_id
 from vrammon.machine.reader import Reader
 from vrammon.settings import Settings, places
+from vrammon.values.demands import DemandKind, Refresh, UnloadDemand
 from vrammon.values.launches import Answer, Request
 from vrammon.values.reports import Event, Status
 from vrammon.values.saved import Saved
-from vrammon.values.wishes import Glance, Removal, Wish
 
 Remark = Callable[[str], None]
 
@@ -33,7 +33,7 @@ def status(files: Files, settings: Settings, remark: Remark) -> Status:
 def status_from(reader: Reader, settings: Settings) -> Status:
     from vrammon.monitor.alone import serve_once
 
-    return serve_once(reader, settings, Glance(), saved=_left_by_a_daemon(reader.files, settings)).view.status
+    return serve_once(reader, settings, Refresh(), saved=_left_by_a_daemon(reader.files, settings)).view.status
 
 
 def reserved(files: Files, settings: Settings) -> dict[str, int]:
@@ -86,7 +86,7 @@ def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -
     return structs.replace(_serve_here(reader, settings, request, remark, may_evict=may_evict), reservation=None)
 
 
-def removal(files: Files, settings: Settings, wish: Removal, remark: Remark) -> Answer:
+def removal(files: Files, settings: Settings, wish: UnloadDemand, remark: Remark) -> Answer:
     if done := ask_daemon(settings, AskRemoval(files.root, wish), remark):
         return done.answer
     with Reader(files, settings) as reader:
@@ -120,7 +120,7 @@ def _ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) 
         return None
 
 
-def _serve_here(reader: Reader, settings: Settings, wish: Wish, remark: Remark, *, may_evict: bool) -> Answer:
+def _serve_here(reader: Reader, settings: Settings, wish: DemandKind, remark: Remark, *, may_evict: bool) -> Answer:
     from vrammon.monitor.alone import serve_once
 
     state_dir = (settings.state_dir or places.user_state()) if may_evict else None

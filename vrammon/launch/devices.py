@@ -6,8 +6,8 @@ from typing import NamedTuple
 from vrammon.machine.drivers import DRIVERS
 from vrammon.machine.files import whole_number
 from vrammon.machine.reader import Reader
-from vrammon.policy.placement import Offer, preference
-from vrammon.policy.pressure import measure
+from vrammon.policy.gpus.pressure import measure
+from vrammon.policy.room.placement import Offer, preference
 from vrammon.settings.schema import Settings, overrides_for
 from vrammon.values.hardware import Card, Measure
 from vrammon.values.launches import Device, Grant

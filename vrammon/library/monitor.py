@@ -20,18 +20,18 @@ from vrammon.plumbing.log import log
 from vrammon.servers.embedded import Embedded
 from vrammon.settings import Settings
 from vrammon.settings.entries import HOOK_TIMEOUT_S
+from vrammon.values.demands import Refresh
 from vrammon.values.launches import Device, Request
 from vrammon.values.models import Server
 from vrammon.values.pci import pci_address
 from vrammon.values.reports import EVENTS, Event, Gpu, Status
-from vrammon.values.wishes import Glance
 
 
 def sample(settings: Settings | None = None, *, root: str | PathLike[str] = "/") -> list[Gpu]:
     """Read every GPU once. This blocks; in a running `Monitor`, use its `gpus`."""
     settings = settings or Settings()
     with Reader(Files(root), settings) as reader:
-        return list(serve_once(reader, settings, Glance()).view.status.gpus)
+        return list(serve_once(reader, settings, Refresh()).view.status.gpus)
 
 
 class Monitor:

@@ -16,9 +16,9 @@ from vrammon.launch.granting import choices_in, grant
 from vrammon.machine.files import Files
 from vrammon.plumbing.log import LOGGER
 from vrammon.settings import places, units
+from vrammon.values.demands import Amend
 from vrammon.values.launches import Request
 from vrammon.values.reports import Gpu
-from vrammon.values.wishes import Amend
 
 
 def program_name() -> str:

@@ -15,10 +15,10 @@ from vrammon.plumbing.threads import THREADS
 from vrammon.policy.view import View
 from vrammon.settings import Settings
 from vrammon.settings.thresholds import Thresholds
+from vrammon.values.demands import DemandKind
 from vrammon.values.launches import Answer
 from vrammon.values.reports import RECEIPT_EVENTS
 from vrammon.values.saved import Saved, Sizes
-from vrammon.values.wishes import Wish
 
 
 class Outcome(NamedTuple):
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def serve_once(
     reader: Reader,
     settings: Settings,
-    wish: Wish,
+    wish: DemandKind,
     state_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
     saved: Saved | None = None,

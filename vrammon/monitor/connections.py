@@ -40,7 +40,7 @@ class Connection:
 
 
 class Connections:
-    def __init__(self, tell: Callable[[events.Event], None]) -> None:
+    def __init__(self, tell: Callable[[events.PolicyEvent], None]) -> None:
         self.by_address: dict[str, Connection] = {}
         self._tell, self._tasks = tell, Tasks()
 
@@ -82,7 +82,7 @@ class Connections:
         return connection.names is not None and connection.names != before
 
     async def list_now(
-        self, look: actions.Look, ask: Callable[[actions.ListModels], Coroutine[Any, Any, None]]
+        self, look: actions.Observe, ask: Callable[[actions.ListModels], Coroutine[Any, Any, None]]
     ) -> None:
         asked = {
             each.server: self._tasks.start(ask(each))

@@ -23,15 +23,15 @@ from vrammon.plumbing.log import log
 from vrammon.plumbing.tasks import Sleep, Tasks
 from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
-from vrammon.policy.door import Policy
+from vrammon.policy.core import Policy
 from vrammon.policy.view import View
 from vrammon.settings import Settings
+from vrammon.values.demands import DemandKind, Order
 from vrammon.values.launches import Answer
 from vrammon.values.messages import gpu_title, level_message
 from vrammon.values.models import Traits
 from vrammon.values.reports import Event, timestamp
 from vrammon.values.saved import Command, Saved, Sizes
-from vrammon.values.wishes import Order, Wish
 
 HOTPLUG_CHECK_S = 3.0
 FIRST_DISCOVERY_S = 10.0  # a slow machine must not pass for one without a GPU
@@ -108,7 +108,7 @@ class Engine:
         self._sleep.wake()
 
     @contextmanager
-    def demand(self, wish: Wish, caller: Command | None = None) -> Iterator[Ticket]:
+    def demand(self, wish: DemandKind, caller: Command | None = None) -> Iterator[Ticket]:
         """It stands until the block is left. Nothing more is evicted for a caller who has given up."""
         with self._ticket() as ticket:
             self.tell(events.DemandMade(ticket.number, wish, caller, at=time.monotonic()))
@@ -118,7 +118,7 @@ class Engine:
                 self.tell(events.DemandEnded(ticket.number, at=time.monotonic()))
 
     async def ask(
-        self, wish: Wish, progress: Callable[[str], None] | None = None, caller: Command | None = None
+        self, wish: DemandKind, progress: Callable[[str], None] | None = None, caller: Command | None = None
     ) -> Answer:
         with self.demand(wish, caller) as ticket:
             answer = await ticket.answer(progress)
@@ -137,7 +137,7 @@ class Engine:
         self._sleep.wake()
         await reading.wait()
 
-    def tell(self, event: events.Event) -> None:
+    def tell(self, event: events.PolicyEvent) -> None:
         try:
             self._step(event)
         except Exception as error:  # a bug must not end the watch
@@ -185,7 +185,7 @@ class Engine:
         if ended := frozenset(command for command in self.store.state.commands if command_of(command.pid) != command):
             self._step(events.CommandsEnded(ended, at=time.monotonic()))
 
-    def _step(self, event: events.Event) -> None:
+    def _step(self, event: events.PolicyEvent) -> None:
         for action in self._policy.step(event):
             match action:
                 case actions.Measured():
@@ -208,7 +208,7 @@ class Engine:
                     self._tasks.start(self._list(action))
                 case actions.ScanProcesses():
                     self.scans.start()
-                case actions.Look():
+                case actions.Observe():
                     self._tasks.start(self._look(action))
                 case actions.AskBusy():
                     self.connections.ask_busy(action)
@@ -223,7 +223,7 @@ class Engine:
             self.reader.expect_use()
             self.scans.hurry()
 
-    async def _look(self, look: actions.Look) -> None:
+    async def _look(self, look: actions.Observe) -> None:
         """Everything anew, with the counters last."""
         try:
             if look.wake:
@@ -237,7 +237,7 @@ class Engine:
             )
             await self.next_reading()
         finally:
-            self.tell(events.Looked(look.ticket, at=time.monotonic()))
+            self.tell(events.Observed(look.ticket, at=time.monotonic()))
 
     def _emit(self, event: Event) -> None:
         self.store.record(event)

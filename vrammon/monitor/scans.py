@@ -10,7 +10,7 @@ from vrammon.plumbing.log import Fault
 from vrammon.plumbing.tasks import Sleep, Tasks
 from vrammon.plumbing.threads import off_loop
 from vrammon.policy import events
-from vrammon.policy.ownership import held_bytes
+from vrammon.policy.state.ownership import held_bytes
 from vrammon.values.hardware import Card, Measure
 from vrammon.values.text import MIB
 
@@ -22,7 +22,7 @@ STUCK_S = 10.0  # on some kernels amdgpu's fdinfo waits for a buffer lock
 
 
 class Scans:
-    def __init__(self, reader: Reader, tell: Callable[[events.Event], None]) -> None:
+    def __init__(self, reader: Reader, tell: Callable[[events.PolicyEvent], None]) -> None:
         self._scanner, self._tell = Scanner(reader.files, reader.drivers), tell
         self._sleep, self._tasks = Sleep(), Tasks()
         self._gpus: Sequence[Measure] = ()

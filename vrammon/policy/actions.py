@@ -24,8 +24,8 @@ class ScanProcesses(Action, frozen=True):
     pass
 
 
-class Look(Action, frozen=True):
-    """Scan and list anew, then read the GPUs, and then say `Looked`. Only the `awaited` servers may be slow."""
+class Observe(Action, frozen=True):
+    """Scan and list anew, then read the GPUs, and then say `Observed`. Only the `awaited` servers may be slow."""
 
     ticket: int
     lists: tuple[ListModels, ...]

@@ -1,9 +1,9 @@
 """When to list, scan and read next: often while something is awaited, and seldom while nothing moves."""
 
 from vrammon.policy.actions import ListModels, ScanProcesses, WakeAt
-from vrammon.policy.levels import FASTEST_POLL_S, FILL_BYTES_PER_S
-from vrammon.policy.records import Server
-from vrammon.policy.state import State
+from vrammon.policy.gpus.levels import FASTEST_POLL_S, FILL_BYTES_PER_S
+from vrammon.policy.state.records import ServerRecord
+from vrammon.policy.state.store import State
 from vrammon.values.launches import Request
 from vrammon.values.models import Wanted
 
@@ -14,13 +14,13 @@ QUEUED_S = 0.5
 STUCK_SCAN_S = 2.0
 
 
-def listing_of(state: State, server: Server, *, anew: bool = False) -> ListModels:
+def listing_of(state: State, server: ServerRecord, *, anew: bool = False) -> ListModels:
     server.asked_for_processes = bool(state.ownership.shared.get(server.traits.address))
     wanted = Wanted(state.pin_patterns, server.asked_for_processes, anew, not anew and _is_still(state, server))
     return ListModels(server.traits.address, wanted)
 
 
-def can_tell_more(state: State, server: Server) -> bool:
+def can_tell_more(state: State, server: ServerRecord) -> bool:
     """A scan has found processes of its that match none of its models."""
     has_strays = bool(state.ownership.shared.get(server.traits.address))
     return bool(server.up) and has_strays and not server.asked_for_processes
@@ -56,14 +56,14 @@ def _reading_period_s(state: State) -> float:
         if gpu.measure.available is not None and state.settings.eviction.when == "running_out":
             period_s = min(period_s, max(QUEUED_S, gpu.measure.available / FILL_BYTES_PER_S))
     for demand in state.demands.values():
-        is_queued = isinstance(demand.wish, Request) and not demand.devices
+        is_queued = isinstance(demand.kind, Request) and not demand.devices
         period_s = min(period_s, QUEUED_S if is_queued else FASTEST_POLL_S)
     if any(model.eviction and (not model.eviction.overdue or not model.listed) for model in state.leaving.values()):
         period_s = min(period_s, FASTEST_POLL_S)
     return period_s
 
 
-def _listing_period_s(state: State, server: Server) -> float:
+def _listing_period_s(state: State, server: ServerRecord) -> float:
     for model in state.leaving.values():
         if model.server is server and model.eviction and (not model.eviction.overdue or state.demands):
             return LEAVING_S
@@ -71,7 +71,7 @@ def _listing_period_s(state: State, server: Server) -> float:
         model.server is server and (state.demands or not model.traits.queues_jobs) for model in state.loads.values()
     ):
         return LOADING_S
-    if state.demands and any(model.is_busy or model.life == "loading" for model in server.models.values()):
+    if state.demands and any(model.is_busy or model.phase == "loading" for model in server.models.values()):
         return 2 * LOADING_S
     if server.up and any(gpu.fell_at > server.asked_at for gpu in state.gpus.values()):  # one may have gone by itself
         return 2 * LOADING_S
@@ -80,6 +80,6 @@ def _listing_period_s(state: State, server: Server) -> float:
     return USUAL_S
 
 
-def _is_still(state: State, server: Server) -> bool:
+def _is_still(state: State, server: ServerRecord) -> bool:
     is_calm = all(gpu.level == "ok" and gpu.moved_at < server.answered_at - USUAL_S for gpu in state.gpus.values())
     return is_calm and bool(server.up) and not (state.demands or state.loads or state.leaving)

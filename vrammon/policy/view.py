@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from vrammon.policy import contention, reservations, restoring, rules, shortage, telling
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.levels import threshold_ratios
-from vrammon.policy.records import Model
-from vrammon.policy.state import State
+from vrammon.policy import contention, notifications
+from vrammon.policy.demands import pressure, restore
+from vrammon.policy.gpus.levels import threshold_ratios
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import reservations, rules
+from vrammon.policy.state.records import ModelRecord
+from vrammon.policy.state.store import State
 from vrammon.values.hardware import Card, Measure, Process
 from vrammon.values.models import Listed
 from vrammon.values.reports import Gpu, Pin, ServerState, Status, Verdict, Waiter
@@ -25,7 +27,7 @@ class View(Struct, frozen=True):
 def view_of(state: State) -> View:
     vendors = list(dict.fromkeys(card.vendor for card in state.cards.values()))
 
-    def device_order(gpu: GpuState) -> tuple[int, float]:
+    def device_order(gpu: GpuTracker) -> tuple[int, float]:
         card = gpu.measure.card
         return vendors.index(card.vendor), card.partitions[0].ordinal if card.partitions else float("inf")
 
@@ -36,18 +38,19 @@ def view_of(state: State) -> View:
         servers=tuple(_servers(state)),
         unplaced=(*unplaced, *_stopped(state)),
         dry_run=state.settings.eviction.dry_run,
-        paused_until=telling.time_of(state, state.paused_until or 0) if state.is_paused else None,
+        paused_until=notifications.time_of(state, state.paused_until or 0) if state.is_paused else None,
         pins=tuple(
-            Pin(name, None if until is None else telling.time_of(state, until)) for name, until in state.pins.items()
+            Pin(name, None if until is None else notifications.time_of(state, until))
+            for name, until in state.pins.items()
         ),
     )
     models = tuple((model.traits.name, model.listed) for model in state.models() if model.listed and model.server.up)
     return View(status, tuple(state.cards.values()), tuple(gpu.measure for gpu in gpus), state.processes or (), models)
 
 
-def _gpu(state: State, gpu: GpuState) -> Gpu:
+def _gpu(state: State, gpu: GpuTracker) -> Gpu:
     measure, card = gpu.measure, gpu.measure.card
-    decision = shortage.decide(state, gpu) if state.ownership.in_memory_of(measure) else shortage.Decision(None, [], [])
+    decision = pressure.decide(state, gpu) if state.ownership.in_memory_of(measure) else pressure.Decision(None, [], [])
     holders, unowned = state.ownership.holders_of(measure)
     return Gpu(
         id=card.id,
@@ -77,7 +80,7 @@ def _gpu(state: State, gpu: GpuState) -> Gpu:
             Waiter(
                 who=each.who or "",
                 bytes=each.bytes[gpu.id],
-                since=telling.time_of(state, each.since),
+                since=notifications.time_of(state, each.since),
                 reason=each.waiting_for,
             )
             for each in state.demands.values()
@@ -87,7 +90,7 @@ def _gpu(state: State, gpu: GpuState) -> Gpu:
     )
 
 
-def _verdicts(decision: shortage.Decision, gpu: GpuState) -> Iterator[Verdict]:
+def _verdicts(decision: pressure.Decision, gpu: GpuTracker) -> Iterator[Verdict]:
     for place, model in enumerate(decision.queue):
         in_line = f"{decision.queue[0].name} goes first" if place else "its server is being asked once more"
         yield _verdict(
@@ -97,14 +100,14 @@ def _verdicts(decision: shortage.Decision, gpu: GpuState) -> Iterator[Verdict]:
         yield _verdict(model, model.place.bytes_on(gpu.id), reason.text)
 
 
-def _verdict(model: Model, size: int | None, reason: str, goes_next: bool = False) -> Verdict:
+def _verdict(model: ModelRecord, size: int | None, reason: str, goes_next: bool = False) -> Verdict:
     return Verdict(
         server=model.traits.name,
         name=model.name,
         bytes=size,
         next=goes_next,
         reason=reason,
-        state="resident" if model.life == "gone" else model.life,
+        state="resident" if model.phase == "gone" else model.phase,
         on_cpu=model.listed.on_cpu if model.listed else None,
         spilled=bool(model.spilled),
     )
@@ -112,10 +115,8 @@ def _verdict(model: Model, size: int | None, reason: str, goes_next: bool = Fals
 
 def _stopped(state: State) -> Iterator[Verdict]:
     for model in state.models():
-        if model.stopped and model.life == "stopped":
-            yield _verdict(
-                model, sum(model.stopped.bytes.values()) or None, restoring.why_it_waits(state, model.stopped)
-            )
+        if model.stopped and model.phase == "stopped":
+            yield _verdict(model, sum(model.stopped.bytes.values()) or None, restore.why_it_waits(state, model.stopped))
     for each in state.unclaimed:
         reason = "unloaded, and its server is no longer configured"
         yield Verdict(
@@ -125,7 +126,7 @@ def _stopped(state: State) -> Iterator[Verdict]:
 
 def _servers(state: State) -> Iterator[ServerState]:
     for server in state.servers.values():
-        failed = (name for name, at in server.failed_loads.items() if state.now - at < telling.FAILURE_SHOWN_S)
+        failed = (name for name, at in server.failed_loads.items() if state.now - at < notifications.FAILURE_SHOWN_S)
         traits = server.traits
         yield ServerState(
             name=traits.name,

@@ -19,8 +19,8 @@ from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.service.face import Service
 from vrammon.settings import places
+from vrammon.values.demands import Amend, PinOrder, Refresh
 from vrammon.values.launches import Answer, Request
-from vrammon.values.wishes import Amend, Glance, Pin
 
 MAX_CONNECTIONS = 128
 MAX_QUEUED = 100  # so that a long queue leaves room for `status` and `unload`
@@ -136,7 +136,7 @@ class ControlSocket:
         store = watcher.store
         match ask:
             case messages.AskStatus():
-                await watcher.ask(Glance())
+                await watcher.ask(Refresh())
                 hidden = watcher.scans.last.denied if watcher.scans.last else 0
                 send(Done(status=service.status(), hidden_processes=hidden))
             case messages.AskOverview():
@@ -153,8 +153,8 @@ class ControlSocket:
                 own_child = command_of(child.pid) if parent_of(THIS_MACHINE, child.pid) == pid else None
                 send(Done(answer=await watcher.order(msgspec.structs.replace(order, child=own_child), caller)))
             case messages.GiveOrder(order=order):
-                if isinstance(order, Pin):  # its model may have loaded since the last list
-                    await watcher.ask(Glance(patiently=True))
+                if isinstance(order, PinOrder):  # its model may have loaded since the last list
+                    await watcher.ask(Refresh(patiently=True))
                 send(Done(answer=await watcher.order(order, caller)))
             case messages.AskReload():
                 refusal = await asyncio.shield(service.reload())

@@ -3,20 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from vrammon.policy.accounts import Account
-from vrammon.policy.ownership import Place
+from vrammon.policy.state.accounts import Account
+from vrammon.policy.state.ownership import Place
 from vrammon.settings.entries import ModelRule
+from vrammon.values.demands import DemandKind
 from vrammon.values.hardware import Measure
 from vrammon.values.launches import Device
 from vrammon.values.models import Key, Listed, Listing, Load, Traits
+from vrammon.values.names import folded
 from vrammon.values.reports import Event
 from vrammon.values.saved import Baseline, Command, Stopped
-from vrammon.values.wishes import Wish
 
 NEVER = float("-inf")
 NO_RULE = ModelRule("*")
 
-Life = Literal["loading", "resident", "leaving", "gone", "stopped"]
+Phase = Literal["loading", "resident", "leaving", "gone", "stopped"]
 
 
 class Reason(NamedTuple):
@@ -34,10 +35,15 @@ class Waivers(NamedTuple):
     doubling: bool = False
 
 
+UNDER_FLOOR = Waivers(contention=True, doubling=True)
+ASKED_FOR = Waivers(min_idle=True, contention=True, doubling=True)
+EMERGENCY = Waivers(busy=True, min_idle=True, contention=True, doubling=True)
+
+
 @dataclass(eq=False)
-class Server:
+class ServerRecord:
     traits: Traits
-    models: dict[Key, "Model"] = field(default_factory=dict)
+    models: dict[Key, "ModelRecord"] = field(default_factory=dict)
     up: bool | None = None
     cause: str | None = None
     listing: Listing | None = None  # its last answer
@@ -58,7 +64,7 @@ class Server:
 @dataclass(eq=False)
 class Demand:
     ticket: int  # below zero for the daemon's own
-    wish: Wish
+    kind: DemandKind
     who: str | None
     since: float
     deadline: float
@@ -78,8 +84,8 @@ class Demand:
     examined_at: float = NEVER
     load: Load | None = None
     doubt: str | None = None  # why it is not known whether there is one
-    model: "Model | None" = None  # that it was forwarded to
-    server: Server | None = None  # if that model could not be told
+    model: "ModelRecord | None" = None  # that it was forwarded to
+    server: ServerRecord | None = None  # if that model could not be told
     forwarded_at: float | None = None  # if that model had yet to load
     retrying: bool = False
     woke_it: bool = False
@@ -103,12 +109,12 @@ class Eviction:
 
 
 @dataclass(eq=False)
-class Model:
-    server: Server
+class ModelRecord:
+    server: ServerRecord
     key: Key
     name: str
     place: Place  # the last that was known
-    life: Life = "gone"
+    phase: Phase = "gone"
     listed: Listed | None = None
     rule: ModelRule = NO_RULE
     last_used: float = NEVER
@@ -155,6 +161,11 @@ class Model:
     @property
     def is_busy(self) -> bool:
         return self.requests + self.server.requests > 0 or bool(self.listed and self.listed.busy)
+
+    def is_called(self, name: str) -> bool:
+        """Whether a user who types this name means this model. A server's name means all of its models."""
+        names = self.traits.name, self.name, *(self.listed.aliases if self.listed else ())
+        return folded(name) in map(folded, names)
 
     def account_on(self, gpu: str) -> Account | None:
         return self.eviction.account if self.eviction and self.eviction.receipt.gpu == gpu else None

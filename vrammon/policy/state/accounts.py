@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 
-from vrammon.policy.ownership import Place
+from vrammon.policy.gpus.tracker import MOST, QUIET_S, RELEASE_S
+from vrammon.policy.state.ownership import Place
 from vrammon.values.hardware import Measure
 from vrammon.values.text import MIB
 
 NOISE_BYTES = 32 * MIB
 HOST_NOISE_BYTES = 256 * MIB
-# How long the counters must have stopped falling. A driver can take 1.5 s to show freed memory.
-QUIET_S, QUIET_WHEN_SHORT_S = 0.15, 2.0
-MOST = 0.8
 
 
 class _Fall:
@@ -70,7 +68,7 @@ class Account:
 
     def is_complete(self, gpu: Measure) -> bool:
         is_all = self.expected is not None and (self.freed or 0) >= MOST * self.expected
-        is_quiet = gpu.at - self.fell_at >= (QUIET_S if is_all else QUIET_WHEN_SHORT_S)
+        is_quiet = gpu.at - self.fell_at >= (QUIET_S if is_all else RELEASE_S)
         return self.had_effect and is_quiet and not self.awaits_scan
 
     def see_reading(self, gpu: Measure) -> None:

@@ -5,19 +5,19 @@ from typing import Any
 
 from msgspec import structs
 
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.ownership import held_bytes
-from vrammon.policy.records import Model
-from vrammon.policy.state import State
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.ownership import held_bytes
+from vrammon.policy.state.records import ModelRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import Amend
 from vrammon.values.launches import Device
 from vrammon.values.saved import Command, Reservation
-from vrammon.values.wishes import Amend
 
 LAPSE_S = 120.0  # unless it is held, or a load's
 ENGINE_START_S = 900.0  # compiling a large model takes minutes
 
 
-def reserve(state: State, who: str, sizes: Mapping[str, int], model: Model | None = None, **more: Any) -> str:
+def reserve(state: State, who: str, sizes: Mapping[str, int], model: ModelRecord | None = None, **more: Any) -> str:
     name = f"{state.now:.6f}-{len(state.reservations)}"
     if model:
         release_load(state, model)
@@ -32,7 +32,7 @@ def reserve(state: State, who: str, sizes: Mapping[str, int], model: Model | Non
     return name
 
 
-def release_load(state: State, model: Model) -> None:
+def release_load(state: State, model: ModelRecord) -> None:
     if model.reservation:
         del state.reservations[model.reservation], state.loads[model.reservation]
         model.reservation = None
@@ -63,11 +63,11 @@ def launches(state: State) -> list[Reservation]:
     return [each for each in state.reservations.values() if each.id not in state.loads]
 
 
-def taken(state: State, gpu: GpuState) -> dict[str, int]:
+def taken(state: State, gpu: GpuTracker) -> dict[str, int]:
     return _walk(state, gpu)[0]
 
 
-def outstanding(state: State, gpu: GpuState) -> dict[str, int]:
+def outstanding(state: State, gpu: GpuTracker) -> dict[str, int]:
     """By reservation."""
     sizes = ((state.reservations[name], size) for name, size in taken(state, gpu).items())
     return {
@@ -77,7 +77,7 @@ def outstanding(state: State, gpu: GpuState) -> dict[str, int]:
     }
 
 
-def unsized(state: State, gpu: GpuState) -> int:
+def unsized(state: State, gpu: GpuTracker) -> int:
     """Launches that named no size, and may be about to take any."""
     return sum(each.bytes.get(gpu.id) == 0 and state.now - each.since < LAPSE_S for each in launches(state))
 
@@ -92,7 +92,7 @@ def engine_is_starting(state: State, gpus: Collection[str]) -> bool:
     return any(state.now - each.since < ENGINE_START_S and each.bytes.keys() & gpus for each in starting)
 
 
-def _walk(state: State, gpu: GpuState) -> tuple[dict[str, int], int]:
+def _walk(state: State, gpu: GpuTracker) -> tuple[dict[str, int], int]:
     """What each has taken, and how much of that is a guess.
 
     Where its own processes cannot be seen, the net growth that nobody else accounts for is taken to be the oldest's.
@@ -109,7 +109,7 @@ def _walk(state: State, gpu: GpuState) -> tuple[dict[str, int], int]:
     return sizes, guessed
 
 
-def _own(state: State, reservation: Reservation, gpu: GpuState) -> int:
+def _own(state: State, reservation: Reservation, gpu: GpuTracker) -> int:
     """By a scan that is older than the reading, or bytes would be neither reserved nor used for a moment."""
     pids = {command.pid for command in reservation.commands}
     if model := state.loads.get(reservation.id):
@@ -118,7 +118,7 @@ def _own(state: State, reservation: Reservation, gpu: GpuState) -> int:
     return sum(held_bytes(process, gpu.measure.card) or 0 for process in processes if gpu.id in process.held)
 
 
-def _unexplained(state: State, gpu: GpuState) -> int:
+def _unexplained(state: State, gpu: GpuTracker) -> int:
     """The bytes that no process was measured to hold, and no model is reported to, but one that is loading.
 
     Of a model that is leaving, only the counters have news.

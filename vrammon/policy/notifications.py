@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from vrammon.policy import contention, rules
+from vrammon.policy import contention
 from vrammon.policy.actions import Emit
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.levels import RANKS, ignored_limits
-from vrammon.policy.records import Server
-from vrammon.policy.state import State
+from vrammon.policy.gpus.levels import RANKS, ignored_limits
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.records import ServerRecord
+from vrammon.policy.state.store import State
 from vrammon.values.messages import gpu_title, level_message
 from vrammon.values.names import folded
 from vrammon.values.reports import Event, timestamp
@@ -24,12 +24,17 @@ def time_of(state: State, moment: float) -> str:
     return timestamp(moment + state.to_unix_time)
 
 
-def title_of(state: State, gpu: GpuState) -> str:
+def title_of(state: State, gpu: GpuTracker) -> str:
     return gpu_title(gpu.measure.card.name, gpu.id, (each.measure.card.name for each in state.gpus.values()))
 
 
 def event(
-    state: State, name: str, gpu: GpuState | None, message: str, server: Server | None = None, model: str | None = None
+    state: State,
+    name: str,
+    gpu: GpuTracker | None,
+    message: str,
+    server: ServerRecord | None = None,
+    model: str | None = None,
 ) -> Event:
     return Event(
         event=name,
@@ -47,7 +52,12 @@ def event(
 
 
 def announce(
-    state: State, name: str, gpu: GpuState | None, message: str, server: Server | None = None, model: str | None = None
+    state: State,
+    name: str,
+    gpu: GpuTracker | None,
+    message: str,
+    server: ServerRecord | None = None,
+    model: str | None = None,
 ) -> None:
     told = event(state, name, gpu, message, server, model)
     fields = {key: getattr(told, key) for key in ("gpu", "server", "model", "message") if getattr(told, key)}
@@ -55,11 +65,11 @@ def announce(
     state.do(Emit(told))
 
 
-def gpu_of(state: State, server: Server) -> GpuState | None:
+def gpu_of(state: State, server: ServerRecord) -> GpuTracker | None:
     return next(iter(state.home_of(server)), None)
 
 
-def load_failed(state: State, server: Server, model: str, *, is_news: bool = True) -> None:
+def load_failed(state: State, server: ServerRecord, model: str, *, is_news: bool = True) -> None:
     if is_news and state.now - server.failed_loads.get(model, float("-inf")) > SAME_FAILURE_S:
         what = (
             f"A job of {model} ran out of GPU memory"
@@ -72,10 +82,10 @@ def load_failed(state: State, server: Server, model: str, *, is_news: bool = Tru
 
 
 def unknown_names(state: State, names: Sequence[str]) -> tuple[str, ...]:
-    models = [model for model in state.models() if model.life != "gone"]
+    models = [model for model in state.models() if model.phase != "gone"]
     servers = [server.traits.name for server in state.servers.values()]
     for name in names:
-        if folded(name) not in map(folded, servers) and not any(rules.is_called(model, name) for model in models):
+        if folded(name) not in map(folded, servers) and not any(model.is_called(name) for model in models):
             loaded = ", ".join(sorted({model.name for model in models})[:MOST_NAMED]) or "none"
             return (
                 f"No loaded model or server is called {name!r}.",
@@ -103,7 +113,7 @@ def patrol(state: State) -> None:
         server.told_down = server.up is False
 
 
-def _tell_of_faults(state: State, gpu: GpuState) -> None:
+def _tell_of_faults(state: State, gpu: GpuTracker) -> None:
     measure, card, told = gpu.measure, gpu.measure.card, gpu.told
     if not told.watching and not (measure.expected_gap and measure.state == "unreadable"):
         told.watching = True
@@ -127,7 +137,7 @@ def _tell_of_faults(state: State, gpu: GpuState) -> None:
             state.log("warning", words, gpu=gpu.id, threshold=threshold.level, **sizes)
 
 
-def _tell_of_level(state: State, gpu: GpuState) -> None:
+def _tell_of_level(state: State, gpu: GpuTracker) -> None:
     previous, measure = (
         gpu.told.level or (None if gpu.level == "unknown" else "ok"),
         gpu.measure,

@@ -1,10 +1,11 @@
 """What carries over a reload and a restart."""
 
-from vrammon.policy import life, orders, reservations
 from vrammon.policy.actions import Save
-from vrammon.policy.ownership import Place
-from vrammon.policy.records import NEVER, Server
-from vrammon.policy.state import State
+from vrammon.policy.inputs import orders
+from vrammon.policy.models import lifecycle, reservations
+from vrammon.policy.state.ownership import Place
+from vrammon.policy.state.records import NEVER, ServerRecord
+from vrammon.policy.state.store import State
 from vrammon.settings.schema import Settings, overrides_for
 from vrammon.values.models import Traits
 from vrammon.values.names import Patterns
@@ -16,9 +17,9 @@ def configure(state: State, settings: Settings, servers: tuple[Traits, ...]) -> 
     before, state.settings = state.settings, settings
     for address in state.servers.keys() - {traits.address for traits in servers}:
         for model in state.servers[address].models.values():
-            life.abandon(state, model, "its server was taken out of the configuration")
+            lifecycle.abandon(state, model, "its server was taken out of the configuration")
             state.unclaimed += [model.stopped] if model.stopped else []
-    state.servers = {traits.address: state.servers.get(traits.address) or Server(traits) for traits in servers}
+    state.servers = {traits.address: state.servers.get(traits.address) or ServerRecord(traits) for traits in servers}
     for traits in servers:
         if (server := state.servers[traits.address]).traits != traits:
             server.traits, server.asked_at = traits, NEVER
@@ -34,7 +35,7 @@ def configure(state: State, settings: Settings, servers: tuple[Traits, ...]) -> 
         elif not settings.eviction.dry_run:
             gpu.rehearsed.clear()
     _claim_the_stopped(state)
-    life.rejoin(state)
+    lifecycle.rejoin(state)
 
 
 def resume(state: State, saved: Saved, sizes: Sizes) -> None:
@@ -78,12 +79,12 @@ def save(state: State) -> None:
 
 
 def _loaded(state: State) -> frozenset[tuple[str, str]]:
-    listed = (model for model in state.models() if model.listed and model.server.up and model.life != "loading")
+    listed = (model for model in state.models() if model.listed and model.server.up and model.phase != "loading")
     return frozenset((model.traits.name, model.name) for model in listed)
 
 
 def _claim_the_stopped(state: State) -> None:
-    def server_of(stopped: Stopped) -> Server | None:
+    def server_of(stopped: Stopped) -> ServerRecord | None:
         by_name = (each for each in state.servers.values() if each.traits.name == stopped.server)
         server = state.servers.get(stopped.address or "") or next(by_name, None)
         return server if server and server.traits.needs_restore else None
@@ -93,4 +94,4 @@ def _claim_the_stopped(state: State) -> None:
             state.unclaimed.remove(stopped)
             model = state.record_for(server, stopped.model)
             model.place = Place(server.traits, stopped.model, dict(stopped.bytes))
-            life.resume_stopped(state, model, stopped)
+            lifecycle.resume_stopped(state, model, stopped)

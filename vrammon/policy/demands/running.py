@@ -2,28 +2,30 @@
 
 from collections.abc import Mapping
 
-from vrammon.policy import life, reservations, restoring, sizes, telling
+from vrammon.policy import notifications
 from vrammon.policy.actions import Conclude, Forward
-from vrammon.policy.demands import Plan, Wait, look
-from vrammon.policy.records import Demand, Model, Server
-from vrammon.policy.state import State
+from vrammon.policy.demands import restore, sizes
+from vrammon.policy.demands.plans import Plan, Wait, look
+from vrammon.policy.models import lifecycle, reservations
+from vrammon.policy.state.records import Demand, ModelRecord, ServerRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import GateRequest
 from vrammon.values.launches import Answer
 from vrammon.values.models import Load, Use
-from vrammon.values.wishes import Visit
 
 LONGEST_RELOAD_S = 120.0  # a model that is still listed as it was has not needed one
 
 
-def find(server: Server, name: str) -> Model | None:
+def find(server: ServerRecord, name: str) -> ModelRecord | None:
     model = server.models.get(server.traits.key(name))
-    if model and model.life != "gone":
+    if model and model.phase != "gone":
         return model
     return next((each for each in server.models.values() if each.listed and name in each.listed.aliases), model)
 
 
-def serves(model: Model, use: Use) -> bool:
+def serves(model: ModelRecord, use: Use) -> bool:
     """As it is, without taking more memory."""
-    if model.life in ("gone", "stopped") or model.restore_error:
+    if model.phase in ("gone", "stopped") or model.restore_error:
         return False
     if model.traits.queues_jobs:
         return model.reservation is not None
@@ -31,7 +33,7 @@ def serves(model: Model, use: Use) -> bool:
     return use.options is None or use.options in known or (model.options is None and not use.options)
 
 
-def forward(state: State, demand: Demand, model: Model | None) -> Plan:
+def forward(state: State, demand: Demand, model: ModelRecord | None) -> Plan:
     if model:
         model.requests, model.last_used, model.use_seen = model.requests + 1, state.now, True
         demand.forwarded_at = state.now if model.reservation else None
@@ -40,7 +42,7 @@ def forward(state: State, demand: Demand, model: Model | None) -> Plan:
     return None
 
 
-def forward_blindly(state: State, demand: Demand, server: Server, cause: str | None) -> Plan:
+def forward_blindly(state: State, demand: Demand, server: ServerRecord, cause: str | None) -> Plan:
     """With a `cause`, it is not known what it is for, so it may be for any model."""
     if cause and server.up:
         tell_of_no_room(state, demand, server, f"it is not known what it would load: {cause}")
@@ -48,27 +50,27 @@ def forward_blindly(state: State, demand: Demand, server: Server, cause: str | N
     return forward(state, demand, None)
 
 
-def tell_of_no_room(state: State, demand: Demand, server: Server, cause: str) -> None:
+def tell_of_no_room(state: State, demand: Demand, server: ServerRecord, cause: str) -> None:
     model = demand.load.model if demand.load else None  # what a request says is not logged
     if server.told_of_no_room != (model, cause):
         server.told_of_no_room = model, cause
         state.log("warning", "no room was made for a request", server=server.traits.name, model=model, cause=cause)
 
 
-def let_it_load(state: State, demand: Demand, model: Model, wants: Mapping[str, int], given: int | None) -> Plan:
-    assert demand.load and isinstance(demand.wish, Visit)
+def let_it_load(state: State, demand: Demand, model: ModelRecord, wants: Mapping[str, int], given: int | None) -> Plan:
+    assert demand.load and isinstance(demand.kind, GateRequest)
     is_no_better = given is None or (model.failed_with is not None and not sizes.is_disproved(model, given))
     if demand.retrying and is_no_better:  # so the first answer stands
         return Answer()
     if model.restore_error and demand.woke_it:
         return Answer(refusal=(f"{model.name} could not be woken: {model.restore_error}",))
     reservations.reserve(state, model.name, wants, model)
-    model.options, model.variant, model.given = demand.wish.use.options, demand.load.variant, given
+    model.options, model.variant, model.given = demand.kind.use.options, demand.load.variant, given
     model.rule = model.rule if model.listed else state.rule_for((model.name, *demand.load.aliases))
-    life.expect_load(state, model)
+    lifecycle.expect_load(state, model)
     if model.traits.needs_restore and not model.listed:
         demand.woke_it = True
-        restoring.restore(state, model)
+        restore.restore(state, model)
         return Wait(f"Waiting for {model.name} to wake")
     return forward(state, demand, model)
 
@@ -85,11 +87,11 @@ def load_failed(state: State, demand: Demand, *, may_retry: bool) -> None:
     """It waits its turn again, now for all of the GPU, unless it was known not to fit."""
     model, forwarded_at = demand.model, demand.forwarded_at
     if model and forwarded_at is not None and model.loaded_at < forwarded_at:
-        telling.load_failed(state, model.server, model.name)
+        notifications.load_failed(state, model.server, model.name)
         reservation = state.reservations.get(model.reservation or "")
         if reservation is None or reservation.since <= forwarded_at:  # else it is being tried again
             sizes.learn_from_failure(model)
-            life.end_load(state, model)
+            lifecycle.end_load(state, model)
     # One that was thought to be resident may have gone since the last list.
     if model and may_retry and (forwarded_at is None or model.given is not None):
         demand.retrying = True
@@ -105,7 +107,7 @@ def _wait_again(state: State, demand: Demand) -> None:
     look(state, demand)
 
 
-def _was_found_asleep(model: Model) -> bool:
+def _was_found_asleep(model: ModelRecord) -> bool:
     is_absent = not (model.listed or model.eviction or model.restoring) and model.server.answered_at > model.last_used
     return model.traits.needs_restore and is_absent
 
@@ -114,7 +116,7 @@ def see_reading(state: State) -> None:
     """A load's reservation ends once the counters show what it took, or its server shows that nothing is coming."""
     for demand in list(state.in_flight.values()):
         if (model := demand.model) and not demand.woke_it and _was_found_asleep(model):
-            life.end_load(state, model)
+            lifecycle.end_load(state, model)
             demand.load, demand.examined_at = Load(model.name), state.now  # it has gone on, and would hang for ever
             _wait_again(state, demand)
     for name, model in list(state.loads.items()):
@@ -131,4 +133,4 @@ def see_reading(state: State) -> None:
         else:
             is_done = is_over and not (listed and model.server.up)
         if is_done:
-            life.end_load(state, model)
+            lifecycle.end_load(state, model)

@@ -11,17 +11,17 @@
 
 from msgspec import structs
 
-from vrammon.policy import receipts, reservations
 from vrammon.policy.actions import Unload
-from vrammon.policy.baselines import SIGNIFICANT_BYTES, for_return_of
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.ownership import held_bytes
-from vrammon.policy.records import NEVER, Demand, Eviction, Model, Reason, Server
-from vrammon.policy.state import State
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, for_return_of
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import receipts, reservations
+from vrammon.policy.state.ownership import held_bytes
+from vrammon.policy.state.records import NEVER, Demand, Eviction, ModelRecord, Reason, ServerRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import PressureDemand, UnloadDemand
 from vrammon.values.models import Listed, Listing
 from vrammon.values.saved import Stopped
 from vrammon.values.text import GIB, span_text
-from vrammon.values.wishes import Relief, Removal
 
 RETURN_WINDOW_S = LONGEST_STAY_S = 600.0
 MOST_RETURNS = 16
@@ -36,7 +36,7 @@ FIRST_RETRY_S, LAST_RETRY_S = 30.0, 1800.0
 CONTEXT_BYTES = GIB  # a process that has freed its models keeps up to this much
 
 
-def see_listing(state: State, server: Server, listing: Listing, asked_at: float) -> None:
+def see_listing(state: State, server: ServerRecord, listing: Listing, asked_at: float) -> None:
     is_first, present = server.listing is None, [each for each in listing.models if _holds_memory(state, server, each)]
     server.listing, server.previous_answer_at, server.answered_at = listing, server.answered_at, asked_at
     newest_first = sorted({listed.activity for listed in present if listed.activity is not None}, reverse=True)
@@ -72,25 +72,25 @@ def rejoin(state: State) -> None:
                 model.baselines_taken.update(state.gpus)
 
 
-def expect_load(state: State, model: Model) -> None:
-    if model.life != "resident":
-        model.life, model.loading_since = "loading", state.now
+def expect_load(state: State, model: ModelRecord) -> None:
+    if model.phase != "resident":
+        model.phase, model.loading_since = "loading", state.now
 
 
-def resume_stopped(state: State, model: Model, stopped: Stopped) -> None:
+def resume_stopped(state: State, model: ModelRecord, stopped: Stopped) -> None:
     model.stopped, model.evicted_at = stopped, state.now
-    model.life = model.life if model.listed else "stopped"
+    model.phase = model.phase if model.listed else "stopped"
 
 
-def end_load(state: State, model: Model) -> None:
+def end_load(state: State, model: ModelRecord) -> None:
     reservations.release_load(state, model)
-    if model.life == "loading" and not model.listed:
-        model.life = "stopped" if model.stopped else "gone"
+    if model.phase == "loading" and not model.listed:
+        model.phase = "stopped" if model.stopped else "gone"
 
 
-def evict(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> None:
+def evict(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> None:
     model.eviction = receipts.open_eviction(state, model, gpu, demand)
-    model.life, model.evicted_at, state.leaving[model.key] = "leaving", state.now, model
+    model.phase, model.evicted_at, state.leaving[model.key] = "leaving", state.now, model
     baselines = ((name, state.gpus[name].baselines.current) for name in model.eviction.gpus)
     model.evicted_under = {name: for_return_of(model.mark, baseline) for name, baseline in baselines if baseline}
     if model.traits.needs_restore:
@@ -99,7 +99,7 @@ def evict(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> N
     state.do(Unload(model.key, model.name))
 
 
-def unload_answered(state: State, model: Model, error: str | None, *, timed_out: bool) -> None:
+def unload_answered(state: State, model: ModelRecord, error: str | None, *, timed_out: bool) -> None:
     if eviction := model.eviction:
         eviction.answered_at, eviction.due_from = state.now, eviction.began_at if timed_out else state.now
         if error and not timed_out and eviction.delisted_at is None:
@@ -132,17 +132,17 @@ def forget_the_gone(state: State) -> None:
         if server.up is False and any(state.gpus[gpu].baselines.risen_at > server.answered_at for gpu in gpus):
             for model in server.models.values():
                 _miss(state, model)
-        gone = [model for model in server.models.values() if model.life == "gone" and not model.requests]
+        gone = [model for model in server.models.values() if model.phase == "gone" and not model.requests]
         for newer, model in enumerate(sorted(gone, key=_last_heard_of, reverse=True)):
             if newer >= MOST_GONE or state.now - _last_heard_of(model) > RETURN_WINDOW_S:
                 del server.models[model.key]
 
 
-def _last_heard_of(model: Model) -> float:
+def _last_heard_of(model: ModelRecord) -> float:
     return max(model.evicted_at, model.request_ended_at)
 
 
-def abandon(state: State, model: Model, why: str) -> None:
+def abandon(state: State, model: ModelRecord, why: str) -> None:
     """Nobody will be looking any more."""
     if (eviction := model.eviction) and eviction.delisted_at is not None and eviction.answered_at is not None:
         _leave(state, model, eviction)
@@ -151,7 +151,7 @@ def abandon(state: State, model: Model, why: str) -> None:
     reservations.release_load(state, model)
 
 
-def _see(state: State, model: Model, listed: Listed, seen_at: float, is_first: bool) -> None:
+def _see(state: State, model: ModelRecord, listed: Listed, seen_at: float, is_first: bool) -> None:
     if eviction := model.eviction:
         if not _has_come_back(state, model, eviction, listed):
             model.listed = listed
@@ -184,13 +184,13 @@ def _see(state: State, model: Model, listed: Listed, seen_at: float, is_first: b
         model.stopped, model.restore_tries, model.restore_error, model.restore_not_before = None, 0, None, NEVER
     if not listed.loading and (before is None or before.loading):
         model.turn_from = state.now
-    model.listed, model.life = listed, "loading" if listed.loading else "resident"
+    model.listed, model.phase = listed, "loading" if listed.loading else "resident"
     model.loading_since = (model.loading_since or state.now) if listed.loading else None
     if has_loaded and not listed.loading:
         _finish_load(state, model)
 
 
-def _finish_load(state: State, model: Model) -> None:
+def _finish_load(state: State, model: ModelRecord) -> None:
     is_return = model.evicted_at > model.loaded_at and state.now - model.evicted_at <= RETURN_WINDOW_S
     if is_return or model.turn_from == state.now:
         model.returns = min(model.returns + 1, MOST_RETURNS) if is_return else 0
@@ -201,7 +201,7 @@ def _finish_load(state: State, model: Model) -> None:
     model.server.failed_loads.pop(model.name, None)
 
 
-def _miss(state: State, model: Model) -> None:
+def _miss(state: State, model: ModelRecord) -> None:
     if model.listed and model.server.up and not model.eviction:
         for name in model.place.gpus.keys() & model.server.measures.keys() & state.gpus.keys():
             size = state.gpus[name].held.get(model.mark, SIGNIFICANT_BYTES)
@@ -210,12 +210,12 @@ def _miss(state: State, model: Model) -> None:
     if model.eviction:
         model.eviction.delisted_at = model.eviction.delisted_at or state.now
     elif model.reservation:
-        model.life, model.loading_since = "loading", model.loading_since or state.now
+        model.phase, model.loading_since = "loading", model.loading_since or state.now
     else:
-        model.life, model.loading_since = "stopped" if model.stopped else "gone", None
+        model.phase, model.loading_since = "stopped" if model.stopped else "gone", None
 
 
-def _has_come_back(state: State, model: Model, eviction: Eviction, listed: Listed) -> bool:
+def _has_come_back(state: State, model: ModelRecord, eviction: Eviction, listed: Listed) -> bool:
     """It may have gone and been loaded again between two lists, or a request may have called its unload off."""
     if listed.busy:
         eviction.busy_at = state.now
@@ -231,16 +231,16 @@ def _has_come_back(state: State, model: Model, eviction: Eviction, listed: Liste
     return is_new or listed.loading or bool(eviction.account and eviction.account.was_let_go)
 
 
-def _leave(state: State, model: Model, eviction: Eviction, *, came_back: bool = False) -> None:
+def _leave(state: State, model: ModelRecord, eviction: Eviction, *, came_back: bool = False) -> None:
     receipt = receipts.close_eviction(state, model, eviction, came_back=came_back)
     model.eviction, model.failures, model.left_alone = None, 0, None
     state.leaving.pop(model.key)
     if came_back and eviction.delisted_at is None and receipt.outcome != "freed":  # so there was no load
-        model.life, model.stopped, model.returns = "resident", None, min(model.returns + 1, MOST_RETURNS)
+        model.phase, model.stopped, model.returns = "resident", None, min(model.returns + 1, MOST_RETURNS)
         model.last_used = model.loaded_at = state.now
         model.baselines_taken.update(state.gpus)
         return
-    model.life, model.listed = "stopped" if model.stopped else "gone", None
+    model.phase, model.listed = "stopped" if model.stopped else "gone", None
     if model.stopped and receipt.gpu and receipt.freed_bytes:
         model.stopped = structs.replace(model.stopped, bytes=model.stopped.bytes | {receipt.gpu: receipt.freed_bytes})
     if model.stopped and receipt.outcome == "no_effect" and receipt.freed_bytes is not None and not came_back:
@@ -249,29 +249,31 @@ def _leave(state: State, model: Model, eviction: Eviction, *, came_back: bool = 
             state.log("warning", "it freed nothing, and is woken again", server=model.traits.name, cause=model.obstacle)
 
 
-def _stay(state: State, model: Model, eviction: Eviction, problem: str) -> None:
+def _stay(state: State, model: ModelRecord, eviction: Eviction, problem: str) -> None:
     receipts.close_eviction(state, model, eviction, problem=problem)
     state.leaving.pop(model.key)
     retry_s = min(FIRST_RETRY_S * 2 ** min(model.failures, 8), LAST_RETRY_S)
     model.left_alone, model.failures = (state.now + retry_s, Reason("its last unload failed")), model.failures + 1
     model.eviction, model.evicted_under, model.loaded_at = None, {}, max(model.loaded_at, model.evicted_at)
     model.baselines_taken.update(state.gpus)
-    model.life = "resident" if model.listed else "stopped" if model.stopped else "gone"
+    model.phase = "resident" if model.listed else "stopped" if model.stopped else "gone"
 
 
-def _to_restore(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> Stopped:
+def _to_restore(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Stopped:
     sizes = {name: size or 0 for name, size in model.place.gpus.items() if name in state.gpus}
     sizes |= {gpu.id: model.place.bytes_on(gpu.id) or 0} if gpu else {}
     spare = {}
     for each in (state.gpus[name] for name in sizes):
-        gave_way = max(0, each.baselines.taken(each.measure)) if isinstance(demand.wish, Relief) and each is gpu else 0
+        gave_way = (
+            max(0, each.baselines.taken(each.measure)) if isinstance(demand.kind, PressureDemand) and each is gpu else 0
+        )
         wander = min(gave_way // 2, SIGNIFICANT_BYTES) if gave_way else SIGNIFICANT_BYTES  # a desktop's
         spare[each.id] = (each.measure.available or 0) + gave_way - wander
-    on_request = model.traits.gated and isinstance(demand.wish, Removal)
+    on_request = model.traits.gated and isinstance(demand.kind, UnloadDemand)
     return Stopped(model.traits.name, model.name, sizes, model.traits.address, spare, on_request)
 
 
-def _holds_memory(state: State, server: Server, listed: Listed) -> bool:
+def _holds_memory(state: State, server: ServerRecord, listed: Listed) -> bool:
     if not listed.doubtful:
         return True
     processes = state.ownership.served.get(server.traits.address, [])
@@ -279,7 +281,7 @@ def _holds_memory(state: State, server: Server, listed: Listed) -> bool:
     return sum(sizes) >= CONTEXT_BYTES if sizes else listed.loads > 0
 
 
-def _loading_until_filled(state: State, model: Model, listed: Listed, is_first: bool) -> Listed:
+def _loading_until_filled(state: State, model: ModelRecord, listed: Listed, is_first: bool) -> Listed:
     """A `command` server's test may be true before it has taken any memory."""
     if not model.traits.lists_early or is_first or (model.listed and not model.listed.loading):
         return listed
@@ -289,7 +291,7 @@ def _loading_until_filled(state: State, model: Model, listed: Listed, is_first: 
     return listed if has_filled else structs.replace(listed, loading=True, loads=0)
 
 
-def _possible_gpus(state: State, model: Model) -> list[GpuState]:
+def _possible_gpus(state: State, model: ModelRecord) -> list[GpuTracker]:
     """A model whose GPU is still open may be on any."""
     if model.place.on_cpu:
         return [gpu for gpu in state.gpus.values() if gpu.measure.limit == "host"]

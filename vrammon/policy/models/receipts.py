@@ -2,21 +2,21 @@
 
 from msgspec import structs
 
-from vrammon.policy import telling
-from vrammon.policy.accounts import Account
+from vrammon.policy import notifications
 from vrammon.policy.actions import Emit, Progress
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.records import Demand, Eviction, Model
-from vrammon.policy.rules import FRUITLESS
-from vrammon.policy.state import State
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models.rules import FRUITLESS
+from vrammon.policy.state.accounts import Account
+from vrammon.policy.state.records import Demand, Eviction, ModelRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import PressureDemand
 from vrammon.values.reports import Event, Outcome
 from vrammon.values.text import size_text
-from vrammon.values.wishes import Relief
 
 LOGGED = ("gpu", "server", "model", "outcome", "expected_bytes", "freed_bytes", "reason", "demanded_by")
 
 
-def open_eviction(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> Eviction:
+def open_eviction(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Eviction:
     assert model.listed
     draft, account, gpus = _draft(state, model, gpu, demand), None, set(model.place.gpus) & state.gpus.keys()
     if gpu:
@@ -26,7 +26,7 @@ def open_eviction(state: State, model: Model, gpu: GpuState | None, demand: Dema
             *(each.id for each in state.gpus.values() if each.measure.card.unified and gpu.measure.card.unified),
         }
         most = max(gpu.held.get(model.mark, 0), state.most_held([model], gpu))
-        if isinstance(demand.wish, Relief) and model.mark not in gpu.held and gpu.baselines.current:
+        if isinstance(demand.kind, PressureDemand) and model.mark not in gpu.held and gpu.baselines.current:
             most = min(most, gpu.measure.pool - gpu.baselines.current.available)  # the growth since was another's
         account = Account(model.place, gpu.measure, most or gpu.measure.pool, state.by_pid(gpu))
         gpu.expect_pooling(gpu.measure)
@@ -36,7 +36,7 @@ def open_eviction(state: State, model: Model, gpu: GpuState | None, demand: Dema
     return Eviction(demand, draft, demand.because, state.now, gpus, account, model.listed)
 
 
-def rehearse(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> None:
+def rehearse(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> None:
     draft = _draft(state, model, gpu, demand)
     words = f"Would have unloaded {_sized(model, draft.expected_bytes)} because {demand.because}"
     _record(state, structs.replace(draft, outcome="dry_run", message=f"{words}, but this is a dry run"))
@@ -69,7 +69,7 @@ def count(state: State, eviction: Eviction, *, fruitful: bool) -> None:
 
 
 def close_eviction(
-    state: State, model: Model, eviction: Eviction, *, problem: str | None = None, came_back: bool = False
+    state: State, model: ModelRecord, eviction: Eviction, *, problem: str | None = None, came_back: bool = False
 ) -> Event:
     account, draft, asked = eviction.account, eviction.receipt, f"because {eviction.because}"
     freed = None if problem or account is None else account.freed
@@ -107,18 +107,18 @@ def close_eviction(
     return receipt
 
 
-def described(model: Model, gpu: GpuState | None) -> str:
+def described(model: ModelRecord, gpu: GpuTracker | None) -> str:
     size = model.place.bytes_on(gpu.id) if gpu else model.place.size
     return f"{model.name} from {model.traits.name} ({'size unknown' if size is None else size_text(size)})"
 
 
-def _sized(model: Model, size: int | None) -> str:
+def _sized(model: ModelRecord, size: int | None) -> str:
     return f"{model.name} ({size_text(size)})" if size else model.name
 
 
-def _draft(state: State, model: Model, gpu: GpuState | None, demand: Demand) -> Event:
+def _draft(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Event:
     return structs.replace(
-        telling.event(state, "evicted", gpu, "", model.server, model.name),
+        notifications.event(state, "evicted", gpu, "", model.server, model.name),
         expected_bytes=model.place.bytes_on(gpu.id) if gpu else None,
         reason=demand.reason,
         demanded_by=demand.who,

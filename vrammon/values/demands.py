@@ -11,26 +11,26 @@ from vrammon.values.saved import Command
 Seconds = Annotated[float, Meta(gt=0, le=366 * 86400)]
 
 
-class Glance(Struct, frozen=True):
+class Refresh(Struct, frozen=True):
     """Nothing but a fresh look."""
 
     patiently: bool = False  # a slow server is waited for
 
 
-class Relief(Struct, frozen=True):
+class PressureDemand(Struct, frozen=True):
     """A GPU is short."""
 
     gpu: str
 
 
-class Removal(Struct, frozen=True):
+class UnloadDemand(Struct, frozen=True):
     """These models or servers are to go or, with no names, every model on these GPUs or on any."""
 
     names: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
 
 
-class Visit(Struct, frozen=True):
+class GateRequest(Struct, frozen=True):
     """A request at the gate of the server with this address."""
 
     server: str
@@ -41,7 +41,7 @@ class Pause(Struct, frozen=True, tag=True):
     seconds: Seconds | None  # None: resume
 
 
-class Pin(Struct, frozen=True, tag=True):
+class PinOrder(Struct, frozen=True, tag="Pin"):
     name: str
     seconds: Seconds | None = None
 
@@ -59,5 +59,5 @@ class Amend(Struct, frozen=True, tag=True):
     released: bool = False
 
 
-Wish = Glance | Relief | Removal | Request | Visit
-Order = Pause | Pin | Unpin | Amend
+DemandKind = Refresh | PressureDemand | UnloadDemand | Request | GateRequest
+Order = Pause | PinOrder | Unpin | Amend

@@ -1,4 +1,4 @@
-"""Every eviction serves a demand. Each kind of wish makes its plan, and what follows from a plan is the same for all:
+"""Every eviction serves a demand. Each kind of kind makes its plan, and what follows from a plan is the same for all:
 
 look afresh, ask the servers that must be asked about busy, unload one model, and plan again.
 """
@@ -8,18 +8,19 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vrammon.policy import life, receipts, rules, schedule
-from vrammon.policy.actions import AskBusy, Conclude, Look, Progress
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.records import Demand, Model, Reason, Waivers
-from vrammon.policy.state import State
+from vrammon.policy import schedule
+from vrammon.policy.actions import AskBusy, Conclude, Observe, Progress
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import lifecycle, receipts, rules
+from vrammon.policy.state.records import Demand, ModelRecord, Reason, Waivers
+from vrammon.policy.state.store import State
+from vrammon.values.demands import DemandKind, PressureDemand
 from vrammon.values.launches import Answer, Request
 from vrammon.values.models import Key
-from vrammon.values.wishes import Relief, Wish
 
 BUSY_AGAIN_S, UNREACHABLE_AGAIN_S, BLIND_AGAIN_S = 2.0, 10.0, 60.0  # how soon a server is asked about busy again
 
-Victims = list[tuple[Model, GpuState | None]]
+Victims = list[tuple[ModelRecord, GpuTracker | None]]
 
 
 class Evict(NamedTuple):
@@ -43,35 +44,35 @@ class Queue:
     queued_on: list[tuple[str, set[str]]] = field(default_factory=list)  # each launch that waits, with its GPUs
 
 
-def make(state: State, ticket: int, wish: Wish, who: str | None, waivers: Waivers, wait_s: float = 0.0) -> Demand:
+def make(state: State, ticket: int, kind: DemandKind, who: str | None, waivers: Waivers, wait_s: float = 0.0) -> Demand:
     deadline = state.now + (wait_s or state.settings.eviction.max_wait_s)
-    state.demands[ticket] = Demand(ticket, wish, who, state.now, deadline, waivers)
+    state.demands[ticket] = Demand(ticket, kind, who, state.now, deadline, waivers)
     return state.demands[ticket]
 
 
-def make_own(state: State, wish: Wish, waivers: Waivers) -> Demand:
+def make_own(state: State, kind: DemandKind, waivers: Waivers) -> Demand:
     state.own_tickets -= 1
-    return make(state, state.own_tickets, wish, None, waivers)
+    return make(state, state.own_tickets, kind, None, waivers)
 
 
 def look(state: State, demand: Demand, awaited: Collection[str] = ()) -> Wait:
     """A launch that names no size has nothing to learn from a server, and a slow one would only delay it."""
-    wish = demand.wish
-    devices = wish.devices if isinstance(wish, Request) else ()
-    is_brief = isinstance(wish, Request) and not wish.need
+    kind = demand.kind
+    devices = kind.devices if isinstance(kind, Request) else ()
+    is_brief = isinstance(kind, Request) and not kind.need
     servers = () if is_brief else state.servers.values()
     unheard = {server.traits.address for server in servers if server.up is None}
     lists = tuple(schedule.listing_of(state, server, anew=True) for server in servers)
     scan = not is_brief or any(card.sharing != "shared" for card in state.cards.values()) or not state.cards
     vendors = frozenset(device.vendor for device in devices)
     demand.looking, demand.looked_at = True, state.now
-    state.do(Look(demand.ticket, lists, frozenset({*awaited, *unheard}), scan, vendors))
+    state.do(Observe(demand.ticket, lists, frozenset({*awaited, *unheard}), scan, vendors))
     return Wait()
 
 
 def looked(state: State, demand: Demand) -> None:
     demand.looking, demand.fresh = False, True
-    is_brief = isinstance(demand.wish, Request) and not demand.wish.need
+    is_brief = isinstance(demand.kind, Request) and not demand.kind.need
     if not is_brief and any(schedule.can_tell_more(state, server) for server in state.servers.values()):
         look(state, demand)
 
@@ -107,7 +108,7 @@ def is_cleared(state: State, demand: Demand, victims: Victims) -> bool:
     return not unasked
 
 
-def busy_answered(state: State, model: Model, busy: bool | None, error: str | None) -> None:
+def busy_answered(state: State, model: ModelRecord, busy: bool | None, error: str | None) -> None:
     model.asking_busy = False
     if error:
         reason = Reason(f"asking whether it is busy failed: {error}", "thresholds.emergency")
@@ -120,11 +121,11 @@ def busy_answered(state: State, model: Model, busy: bool | None, error: str | No
         model.idle_at = state.now
 
 
-def leaving_from(state: State, gpu: GpuState) -> list[Model]:
+def leaving_from(state: State, gpu: GpuTracker) -> list[ModelRecord]:
     return [model for model in state.leaving.values() if model.eviction and gpu.id in model.eviction.gpus]
 
 
-def on_their_way(state: State, gpu: GpuState, *, patiently: bool = False) -> list[Model]:
+def on_their_way(state: State, gpu: GpuTracker, *, patiently: bool = False) -> list[ModelRecord]:
     """Their bytes count for `settle` or, to whoever has a deadline, for as long as they are finishing an answer."""
     return [
         model
@@ -134,15 +135,15 @@ def on_their_way(state: State, gpu: GpuState, *, patiently: bool = False) -> lis
     ]
 
 
-def waiting_for(model: Model) -> Wait:
+def waiting_for(model: ModelRecord) -> Wait:
     if model.is_busy or (model.eviction and model.eviction.overdue):
         return Wait(f"Waiting for {model.name} to {'finish its answer and ' * model.is_busy}go")
     return Wait()
 
 
-def needed(sizes: Mapping[Model, int], missing: float) -> list[Model]:
+def needed(sizes: Mapping[ModelRecord, int], missing: float) -> list[ModelRecord]:
     """The first of them that cover `missing`, less any that a later, larger one makes needless."""
-    chosen: dict[Model, int] = {}
+    chosen: dict[ModelRecord, int] = {}
     for model, size in sizes.items():
         if missing > 0:
             chosen[model], missing = size, missing - size
@@ -157,12 +158,12 @@ def _evict(state: State, demand: Demand, victims: Victims) -> None:
         return
     (model, gpu), demand.fresh = victims[0], False
     if not state.settings.eviction.dry_run:
-        life.evict(state, model, gpu, demand)
+        lifecycle.evict(state, model, gpu, demand)
     else:  # only the daemon's own demands get this far
         receipts.rehearse(state, model, gpu, demand)
         demand.outcomes[model.key], model.rehearsed_at = "dry_run", state.now
-        for name in {*model.place.gpus, gpu and gpu.id} if isinstance(demand.wish, Relief) else ():
+        for name in {*model.place.gpus, gpu and gpu.id} if isinstance(demand.kind, PressureDemand) else ():
             if name in state.gpus:
                 state.gpus[name].rehearsed[model.key] = model.place.bytes_on(name)
-    if isinstance(demand.wish, Relief):
+    if isinstance(demand.kind, PressureDemand):
         del state.demands[demand.ticket]

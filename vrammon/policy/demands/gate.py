@@ -1,33 +1,34 @@
 """A request at a gate demands room for the model that it would load, and models in its way take turns with it."""
 
-from vrammon.policy import reservations, rules, sizes, visits
 from vrammon.policy.actions import Examine
-from vrammon.policy.baselines import STEP_BYTES
-from vrammon.policy.demands import Evict, Plan, Queue, Wait, look, needed, on_their_way, waiting_for
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.records import Demand, Model, Server
-from vrammon.policy.sizes import Need
-from vrammon.policy.spaces import MARGIN_BYTES, Space, gpus_for, replaced_by, shares_of, space_on, users_of
-from vrammon.policy.state import State
+from vrammon.policy.demands import running, sizes
+from vrammon.policy.demands.plans import Evict, Plan, Queue, Wait, look, needed, on_their_way, waiting_for
+from vrammon.policy.demands.sizes import Need
+from vrammon.policy.demands.spaces import MARGIN_BYTES, Space, gpus_for, replaced_by, shares_of, space_on, users_of
+from vrammon.policy.gpus.baselines import STEP_BYTES
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import reservations, rules
+from vrammon.policy.state.records import Demand, ModelRecord, ServerRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import GateRequest
 from vrammon.values.text import size_text
-from vrammon.values.wishes import Visit
 
 SILENCE_S = 30.0
 
 
-def plan(state: State, demand: Demand, visit: Visit, queue: Queue) -> Plan:
+def plan(state: State, demand: Demand, visit: GateRequest, queue: Queue) -> Plan:
     server = state.servers.get(visit.server)
     if server is None:
-        return visits.forward(state, demand, None)
+        return running.forward(state, demand, None)
     if demand.examined and demand.load is None:
-        return visits.forward_blindly(state, demand, server, demand.doubt)
+        return running.forward_blindly(state, demand, server, demand.doubt)
     if demand.examined is False or (demand.looking and not demand.reason):  # later looks must not cost it its place
         return Wait()
-    model = visits.find(server, demand.load.model if demand.load else visit.use.model)
+    model = running.find(server, demand.load.model if demand.load else visit.use.model)
     if model and (wait := _why_it_must_wait(state, demand, model, queue)):
         return wait
-    if model and visits.serves(model, visit.use):
-        return visits.forward(state, demand, model)
+    if model and running.serves(model, visit.use):
+        return running.forward(state, demand, model)
     if model and (older := queue.awaited.get(model.key)):  # whatever lets that one in lets this one in too
         demand.bytes = older.bytes
         return Wait(older.waiting_for or f"Waiting for room for {model.name}")
@@ -41,7 +42,7 @@ def plan(state: State, demand: Demand, visit: Visit, queue: Queue) -> Plan:
     need = sizes.need_of(state, model, demand.load)
     gpus = gpus_for(state, server, demand.load, need)
     if (_is_passive(state) and not _is_asleep(model)) or not gpus or any(gpu.free is None for gpu in gpus):
-        return visits.let_it_load(state, demand, model, {}, None)
+        return running.let_it_load(state, demand, model, {}, None)
     spaces = [space_on(state, demand, model, gpu, queue) for gpu in gpus]
     is_exclusive = any(gpu.measure.card.sharing == "exclusive" for gpu in gpus)
     if is_exclusive or sizes.is_disproved(model, sum(space.reachable for space in spaces)):
@@ -53,12 +54,12 @@ def _is_passive(state: State) -> bool:
     return state.is_paused or state.settings.eviction.dry_run
 
 
-def _is_asleep(model: Model) -> bool:
+def _is_asleep(model: ModelRecord) -> bool:
     """Woken without room it may crash, and asleep it would hang the request."""
     return model.traits.needs_restore and not model.listed
 
 
-def _why_it_must_wait(state: State, demand: Demand, model: Model, queue: Queue) -> Wait | None:
+def _why_it_must_wait(state: State, demand: Demand, model: ModelRecord, queue: Queue) -> Wait | None:
     eviction = model.eviction
     if eviction and (not eviction.overdue or not model.listed or model.is_busy):
         demand.bytes = dict.fromkeys(eviction.gpus, model.place.size)
@@ -70,7 +71,7 @@ def _why_it_must_wait(state: State, demand: Demand, model: Model, queue: Queue) 
     return Wait(f"Waiting for {model.name} to wake") if model.restoring else None
 
 
-def _holds_up(state: State, model: Model, loading: Model) -> bool:
+def _holds_up(state: State, model: ModelRecord, loading: ModelRecord) -> bool:
     """A server swaps a model out only between its requests, and may never see such a moment.
 
     It may also swap for reasons of its own, which shows in a load that does not begin.
@@ -84,12 +85,14 @@ def _holds_up(state: State, model: Model, loading: Model) -> bool:
     return not loading.listed and (model.key in loading.displaces or is_stuck)
 
 
-def _has_had_turn(state: State, model: Model) -> bool:
-    return model.life == "resident" and state.now - model.turn_from >= state.settings.eviction.turn_s
+def _has_had_turn(state: State, model: ModelRecord) -> bool:
+    return model.phase == "resident" and state.now - model.turn_from >= state.settings.eviction.turn_s
 
 
-def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: list[Space], queue: Queue) -> Plan:
-    in_the_way: dict[Model, GpuState] = {}
+def _make_room(
+    state: State, demand: Demand, wanted: ModelRecord, need: Need, spaces: list[Space], queue: Queue
+) -> Plan:
+    in_the_way: dict[ModelRecord, GpuTracker] = {}
     wants, should_fit = dict[str, int](), True
     for space, share in zip(spaces, shares_of(need, spaces), strict=True):
         gpu, least = space.gpu, share * need.least
@@ -121,11 +124,11 @@ def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: 
         if not should_fit:
             most = size_text(max(0, sum(space.reachable for space in spaces)))
             cause = f"it seems to need {size_text(need.least)}, and {most} can be had; models[].needs overrules that"
-            visits.tell_of_no_room(state, demand, wanted.server, cause)
+            running.tell_of_no_room(state, demand, wanted.server, cause)
         given = sum(space.free + sum(space.movable.get(model, 0) for model in left_to_it) for space in spaces)
         wanted.displaces = [model.key for model in (*in_the_way, *replaced_by(demand, wanted.server))]
         more = {space.gpu.id: max(0, wants[space.gpu.id] - space.own) for space in spaces}
-        return visits.let_it_load(state, demand, wanted, more, given if should_fit else None)
+        return running.let_it_load(state, demand, wanted, more, given if should_fit else None)
     if _is_passive(state):
         return Wait(f"Waiting for room, which is not made during a {'pause' if state.is_paused else 'dry run'}")
     queue.awaited[wanted.key] = demand
@@ -137,7 +140,7 @@ def _make_room(state: State, demand: Demand, wanted: Model, need: Need, spaces: 
     return _take_turns(state, demand, victims or in_the_way, spaces, queue)
 
 
-def _just_fallen_silent(state: State, spaces: list[Space]) -> Server | None:
+def _just_fallen_silent(state: State, spaces: list[Space]) -> ServerRecord | None:
     """Its models cannot go while it does not answer, but one slow list is no reason to fail a load."""
     gpus = {space.gpu.id for space in spaces}
     silent = (
@@ -146,7 +149,7 @@ def _just_fallen_silent(state: State, spaces: list[Space]) -> Server | None:
     return next((model.server for model in silent if state.now - model.server.answered_at < SILENCE_S), None)
 
 
-def _may_choose(state: State, demand: Demand, server: Server) -> bool:
+def _may_choose(state: State, demand: Demand, server: ServerRecord) -> bool:
     """A server that swaps its own models knows nothing of pins and priorities."""
     models = [model for model in server.models.values() if model.listed]
     has_pin = any(
@@ -156,17 +159,17 @@ def _may_choose(state: State, demand: Demand, server: Server) -> bool:
 
 
 def _take_turns(
-    state: State, demand: Demand, victims: dict[Model, GpuState], spaces: list[Space], queue: Queue
+    state: State, demand: Demand, victims: dict[ModelRecord, GpuTracker], spaces: list[Space], queue: Queue
 ) -> Plan:
     """Nothing goes until all that must go can."""
     settings, staying = state.settings.eviction, [model for model in victims if not model.eviction]
 
-    def is_due(model: Model) -> bool:
+    def is_due(model: ModelRecord) -> bool:
         is_idle = not model.is_busy and state.now - model.last_used >= settings.min_idle_s
-        return (model.life == "resident" and is_idle) or _has_had_turn(state, model)
+        return (model.phase == "resident" and is_idle) or _has_had_turn(state, model)
 
     if not demand.outcomes and (using := [model for model in staying if not is_due(model)]):
-        return Wait(f"Waiting for {using[0].name} to {'load' if using[0].life == 'loading' else 'have its turn'}")
+        return Wait(f"Waiting for {using[0].name} to {'load' if using[0].phase == 'loading' else 'have its turn'}")
     queue.closed |= {model.key: demand.who or "" for model in staying}
     for model in staying:
         if reason := rules.why_it_stays(state, model, demand.waivers):

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from vrammon.policy import receipts, refusals, reservations, rules
 from vrammon.policy.actions import Progress
-from vrammon.policy.demands import (
+from vrammon.policy.demands import refusals
+from vrammon.policy.demands.plans import (
     Evict,
     Plan,
     Queue,
@@ -17,10 +17,11 @@ from vrammon.policy.demands import (
     on_their_way,
     waiting_for,
 )
-from vrammon.policy.gpus import FRUITLESS_LIMIT, GpuState
-from vrammon.policy.placement import Offer, choose, device_available, needs_by_gpu, runtime_total, without_fallback
-from vrammon.policy.records import Demand, Model
-from vrammon.policy.state import State
+from vrammon.policy.gpus.tracker import FRUITLESS_LIMIT, GpuTracker
+from vrammon.policy.models import receipts, reservations, rules
+from vrammon.policy.room.placement import Offer, choose, device_available, needs_by_gpu, runtime_total, without_fallback
+from vrammon.policy.state.records import Demand, ModelRecord
+from vrammon.policy.state.store import State
 from vrammon.values.launches import Answer, Device, Grant, Request
 from vrammon.values.text import size_text
 
@@ -72,7 +73,7 @@ def offers_for(state: State, demand: Demand, request: Request, queue: Queue) -> 
     return offers
 
 
-def _candidates(state: State, demand: Demand, gpu: GpuState) -> list[Model]:
+def _candidates(state: State, demand: Demand, gpu: GpuTracker) -> list[ModelRecord]:
     untried = (model for model in state.models_in(gpu) if model.key not in demand.outcomes)
     may_go = (model for model in untried if not rules.why_it_stays(state, model, demand.waivers))
     return sorted(may_go, key=lambda model: rules.eviction_order(model, gpu))
@@ -86,7 +87,7 @@ def _for_what_is_ending(
         return None
     if any(state.gpus[gpu].awaits_release for gpu in offers):
         return Wait()
-    answering, later = dict[str, list[Model]](), {}
+    answering, later = dict[str, list[ModelRecord]](), {}
     for name, offer in offers.items():
         untried = (model for model in state.models_in(state.gpus[name]) if model.key not in demand.outcomes)
         reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in untried if model.requests)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from vrammon.policy import reservations, rules, sizes, visits
-from vrammon.policy.demands import Queue, leaving_from
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.records import Demand, Model, Server
-from vrammon.policy.sizes import Need
-from vrammon.policy.state import State
+from vrammon.policy.demands import running, sizes
+from vrammon.policy.demands.plans import Queue, leaving_from
+from vrammon.policy.demands.sizes import Need
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import reservations, rules
+from vrammon.policy.state.records import Demand, ModelRecord, ServerRecord
+from vrammon.policy.state.store import State
 from vrammon.values.models import Load
 from vrammon.values.text import MIB
 
@@ -17,10 +18,10 @@ MARGIN_BYTES = 320 * MIB  # a runtime's own context, which no estimate has
 class Space(NamedTuple):
     """What one GPU could give to a load."""
 
-    gpu: GpuState
+    gpu: GpuTracker
     own: int  # what it holds itself, or takes over
     free: int  # that included
-    movable: dict[Model, int]  # the models that may go sooner or later, in order, and what each holds or is about to
+    movable: dict[ModelRecord, int]  # The models that may be evicted, in order, with their bytes.
     reserved: dict[str, int]  # by launches, each under its command's name
 
     @property
@@ -28,14 +29,14 @@ class Space(NamedTuple):
         return self.free + sum(self.movable.values())
 
 
-def gpus_for(state: State, server: Server, load: Load, need: Need) -> list[GpuState]:
+def gpus_for(state: State, server: ServerRecord, load: Load, need: Need) -> list[GpuTracker]:
     if load.device == "cpu":
         return [gpu for gpu in state.gpus.values() if gpu.measure.limit == "host"][:1]
     remembered = [state.gpus[name] for name in need.split if name in state.gpus and not server.traits.gpus]
     return (remembered or state.home_of(server)) if load.device == "gpu" else []
 
 
-def space_on(state: State, demand: Demand, wanted: Model, gpu: GpuState, queue: Queue) -> Space:
+def space_on(state: State, demand: Demand, wanted: ModelRecord, gpu: GpuTracker, queue: Queue) -> Space:
     outstanding, taken_over = reservations.outstanding(state, gpu), {wanted, *replaced_by(demand, wanted.server)}
     own = sum(model.place.bytes_on(gpu.id) or 0 for model in taken_over if model.listed)
     unreserved = {model: _yet_to_take(state, model, gpu) for model in state.models_in(gpu) if model is not wanted}
@@ -59,12 +60,12 @@ def space_on(state: State, demand: Demand, wanted: Model, gpu: GpuState, queue: 
     return Space(gpu, own, free, {model: movable[model] for model in in_order}, reserved)
 
 
-def replaced_by(demand: Demand, server: Server) -> list[Model]:
-    model = visits.find(server, demand.load.replaces) if demand.load and demand.load.replaces else None
+def replaced_by(demand: Demand, server: ServerRecord) -> list[ModelRecord]:
+    model = running.find(server, demand.load.replaces) if demand.load and demand.load.replaces else None
     return [model] if model else []
 
 
-def _yet_to_take(state: State, model: Model, gpu: GpuState) -> int:
+def _yet_to_take(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
     """By a job that was queued around its gate, or before the daemon's start."""
     if not (model.traits.queues_jobs and model.traits.gated and model.is_busy) or model.reservation:
         return 0

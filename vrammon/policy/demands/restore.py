@@ -1,11 +1,12 @@
 """When to bring back a model that does not come back by itself."""
 
-from vrammon.policy import reservations, telling
+from vrammon.policy import notifications
 from vrammon.policy.actions import Restore
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.levels import is_critical, level_of, under_floor, with_more_available
-from vrammon.policy.records import NEVER, Model
-from vrammon.policy.state import State
+from vrammon.policy.gpus.levels import is_critical, level_of, under_floor, with_more_available
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import reservations
+from vrammon.policy.state.records import NEVER, ModelRecord
+from vrammon.policy.state.store import State
 from vrammon.values.saved import Stopped
 from vrammon.values.text import span_text
 
@@ -13,7 +14,7 @@ FIRST_RETRY_S, LAST_RETRY_S = 30.0, 3600.0
 
 
 def patrol(state: State) -> None:
-    stopped = [model for model in state.models() if model.life == "stopped"]
+    stopped = [model for model in state.models() if model.phase == "stopped"]
     for model in stopped:
         has_room = model.stopped and model.server.up and _has_room(state, model.stopped)
         model.roomy_since = (model.roomy_since or state.now) if has_room else None
@@ -30,12 +31,12 @@ def patrol(state: State) -> None:
     return None
 
 
-def restore(state: State, model: Model) -> None:
+def restore(state: State, model: ModelRecord) -> None:
     model.restoring, model.restore_error = True, None
     state.do(Restore(model.key, model.name))
 
 
-def answered(state: State, model: Model, error: str | None) -> None:
+def answered(state: State, model: ModelRecord, error: str | None) -> None:
     """It is stopped until it is listed again. Meanwhile tries grow rarer."""
     retry_s = min(FIRST_RETRY_S * 2 ** min(model.restore_tries, 8), LAST_RETRY_S)
     model.restoring, model.restore_error, model.server.asked_at = False, error, NEVER
@@ -44,8 +45,8 @@ def answered(state: State, model: Model, error: str | None) -> None:
     if error:
         state.log("warning", "restore failed", server=model.traits.name, model=model.name, cause=error)
     else:
-        gpu = state.gpus.get(next(iter(model.place.gpus), "")) or telling.gpu_of(state, model.server)
-        telling.announce(
+        gpu = state.gpus.get(next(iter(model.place.gpus), "")) or notifications.gpu_of(state, model.server)
+        notifications.announce(
             state, "restored", gpu, f"Restored {model.name}, now that there is room", model.server, model.name
         )
 
@@ -67,7 +68,7 @@ def _has_room(state: State, stopped: Stopped) -> bool:
     return all(gpu and _would_not_be_short(state, gpu, size, spare) for gpu, size, spare in gpus)
 
 
-def _would_not_be_short(state: State, gpu: GpuState, size: int, spare: int | None) -> bool:
+def _would_not_be_short(state: State, gpu: GpuTracker, size: int, spare: int | None) -> bool:
     """Both now fit below critical, or what it gave way to has been released."""
     if gpu.free is None or is_critical(gpu.level):
         return False

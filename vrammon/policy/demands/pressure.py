@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from vrammon.policy import contention, rules, telling
-from vrammon.policy.demands import Evict, Plan, Queue, make_own, on_their_way
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.levels import is_critical, level_of, with_more_available
-from vrammon.policy.records import Demand, Model, Reason
-from vrammon.policy.state import State
+from vrammon.policy import contention, notifications
+from vrammon.policy.demands.plans import Evict, Plan, Queue, make_own, on_their_way
+from vrammon.policy.gpus.levels import is_critical, level_of, with_more_available
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import rules
+from vrammon.policy.state.records import Demand, ModelRecord, Reason
+from vrammon.policy.state.store import State
+from vrammon.values.demands import PressureDemand
 from vrammon.values.text import GIB, size_text
-from vrammon.values.wishes import Relief
 
 SMALL_BYTES = GIB  # a GPU that is running out gains only moments from less
 
@@ -29,15 +30,15 @@ NOTHING_LISTED = Reason("no listed model is in this memory", "servers")
 
 class Decision(NamedTuple):
     reason: Reason | None  # why nothing on this GPU goes now
-    queue: list[Model]  # who may go, in order
-    staying: list[tuple[Model, Reason]]
+    queue: list[ModelRecord]  # who may go, in order
+    staying: list[tuple[ModelRecord, Reason]]
 
     @property
-    def victim(self) -> Model | None:
+    def victim(self) -> ModelRecord | None:
         return self.queue[0] if self.queue and not self.reason else None
 
 
-def decide(state: State, gpu: GpuState) -> Decision:
+def decide(state: State, gpu: GpuTracker) -> Decision:
     models, waivers = state.models_in(gpu), contention.waivers_on(state, gpu)
     queue, staying = [], []
     for model in models:
@@ -52,7 +53,7 @@ def decide(state: State, gpu: GpuState) -> Decision:
     crowded = set(models if reason or waivers.contention else contention.crowded(state, gpu, models))
     too_small = 0 if contention.goes_by_level(state, gpu) else max(SMALL_BYTES, gpu.shortfall())
 
-    def order(model: Model) -> tuple[object, ...]:
+    def order(model: ModelRecord) -> tuple[object, ...]:
         size = model.place.bytes_on(gpu.id)
         return model not in crowded, size is not None and size < too_small, *rules.eviction_order(model, gpu)
 
@@ -66,22 +67,22 @@ def patrol(state: State) -> None:
         if not contention.is_short(state, gpu):
             gpu.told.reasons.clear()
             gpu.calm_down()
-        elif all(demand.wish != Relief(gpu.id) for demand in state.demands.values()):
+        elif all(demand.kind != PressureDemand(gpu.id) for demand in state.demands.values()):
             decision = decide(state, gpu)
             if decision.victim:
-                make_own(state, Relief(gpu.id), contention.waivers_on(state, gpu))
+                make_own(state, PressureDemand(gpu.id), contention.waivers_on(state, gpu))
             else:
                 _explain(state, gpu, decision)
 
 
-def plan(state: State, demand: Demand, wish: Relief, queue: Queue) -> Plan:
+def plan(state: State, demand: Demand, kind: PressureDemand, queue: Queue) -> Plan:
     """One model, and then it decides anew."""
-    gpu = state.gpus.get(wish.gpu)
+    gpu = state.gpus.get(kind.gpu)
     victim = decide(state, gpu).victim if gpu and not demand.outcomes else None
     if gpu is None or victim is None:
         return None
     measure, baseline, grower = gpu.measure, gpu.baselines.current, contention.grower(state, gpu, victim)
-    title = telling.title_of(state, gpu)
+    title = notifications.title_of(state, gpu)
     demand.waivers, demand.who = contention.waivers_on(state, gpu), grower and grower[0]
     standing = gpu.level if contention.goes_by_level(state, gpu) else "running out"
     demand.reason = f"{standing} with {size_text(measure.available)} available"
@@ -94,7 +95,7 @@ def plan(state: State, demand: Demand, wish: Relief, queue: Queue) -> Plan:
     return Evict([(victim, gpu)])
 
 
-def _why_it_is_not_short(state: State, gpu: GpuState) -> Reason | None:
+def _why_it_is_not_short(state: State, gpu: GpuTracker) -> Reason | None:
     if gpu.level == "unknown":
         return UNKNOWN
     if contention.is_short(state, gpu):
@@ -104,7 +105,7 @@ def _why_it_is_not_short(state: State, gpu: GpuState) -> Reason | None:
     return NOT_YET if is_critical(level_of(gpu.thresholds, gpu.measure)) else CALM
 
 
-def _why_nothing_goes(state: State, gpu: GpuState, is_crowded: bool) -> Reason | None:
+def _why_nothing_goes(state: State, gpu: GpuTracker, is_crowded: bool) -> Reason | None:
     waivers = contention.waivers_on(state, gpu)
     if on_their_way(state, gpu) or (gpu.awaits_release and not waivers.busy):
         return UNDER_WAY
@@ -127,14 +128,14 @@ def _why_nothing_goes(state: State, gpu: GpuState, is_crowded: bool) -> Reason |
     return None
 
 
-def _would_be_calm(state: State, gpu: GpuState, extra: int, *, counted_as_used: bool) -> bool:
+def _would_be_calm(state: State, gpu: GpuTracker, extra: int, *, counted_as_used: bool) -> bool:
     if state.settings.eviction.when == "running_out" and gpu.level != "emergency":
         return gpu.shortfall() <= (extra if counted_as_used else 0)  # it allows for the pool itself
     relieved = with_more_available(gpu.measure, extra, counted_as_used=counted_as_used)
     return not is_critical(level_of(gpu.thresholds, relieved, gpu.thresholds.hysteresis))
 
 
-def _explain(state: State, gpu: GpuState, decision: Decision) -> None:
+def _explain(state: State, gpu: GpuTracker, decision: Decision) -> None:
     """Once for each reason, for as long as the GPU is short."""
     if decision.reason and decision.reason.passing:
         return

@@ -1,10 +1,10 @@
 """Why a request for room was refused: how much is available, what limits it, and who holds the rest."""
 
-from vrammon.policy import reservations, rules
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.placement import Offer, choose, runtime_total
-from vrammon.policy.records import Demand, Model
-from vrammon.policy.state import State
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import reservations, rules
+from vrammon.policy.room.placement import Offer, choose, runtime_total
+from vrammon.policy.state.records import Demand, ModelRecord
+from vrammon.policy.state.store import State
 from vrammon.values.launches import Request
 from vrammon.values.messages import unowned_name
 from vrammon.values.text import LIMITS, size_text
@@ -12,7 +12,7 @@ from vrammon.values.text import LIMITS, size_text
 MOST_NAMED = 4
 
 
-def why_it_is_barred(state: State, gpu: GpuState) -> str | None:
+def why_it_is_barred(state: State, gpu: GpuTracker) -> str | None:
     sharing, is_reserved = gpu.measure.card.sharing, any(gpu.id in each.bytes for each in state.reservations.values())
     if sharing == "exclusive" and (is_reserved or any(gpu.id in process.held for process in state.processes or ())):
         return "its compute mode lets in one process, and it has one"
@@ -58,12 +58,12 @@ def refusal(state: State, demand: Demand, request: Request, offers: dict[str, Of
     return tuple(lines)
 
 
-def on_no_gpu(model: Model) -> str:
+def on_no_gpu(model: ModelRecord) -> str:
     reason = rules.why_it_is_on_no_gpu(model)
     return f"{model.name} stays: {reason.text}" + f"; see {reason.setting}" * bool(reason.setting)
 
 
-def what_it_waits_for(state: State, request: Request, gpus: list[GpuState]) -> str:
+def what_it_waits_for(state: State, request: Request, gpus: list[GpuTracker]) -> str:
     """Without figures that move, so that it is said once."""
     holders = (holder.name for gpu in gpus for holder in state.ownership.holders_of(gpu.measure)[0][:1])
     reserved = (each.who for each in state.reservations.values() if any(each.bytes.get(gpu.id) for gpu in gpus))
@@ -73,7 +73,7 @@ def what_it_waits_for(state: State, request: Request, gpus: list[GpuState]) -> s
     return f"waiting for {wanted}" + f", held by {names}" * bool(names)
 
 
-def _holders(state: State, gpu: GpuState) -> list[str]:
+def _holders(state: State, gpu: GpuTracker) -> list[str]:
     holders, unowned = state.ownership.holders_of(gpu.measure)
     driver = min(unowned or 0, gpu.measure.driver_bytes)
     parts = [
@@ -89,7 +89,7 @@ def _holders(state: State, gpu: GpuState) -> list[str]:
     return lines
 
 
-def _models(state: State, demand: Demand, gpu: GpuState, offer: Offer) -> list[str]:
+def _models(state: State, demand: Demand, gpu: GpuTracker, offer: Offer) -> list[str]:
     lines = []
     for model in state.models_in(gpu):
         reason = rules.why_it_stays(state, model, demand.waivers)

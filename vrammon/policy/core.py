@@ -2,111 +2,98 @@
 
 from msgspec import structs
 
-from vrammon.policy import (
-    continuity,
-    demands,
-    events,
-    launches,
-    life,
-    orders,
-    refusals,
-    removals,
-    reservations,
-    restoring,
-    rules,
-    schedule,
-    shortage,
-    sights,
-    telling,
-    turns,
-    visits,
-)
+from vrammon.policy import events, notifications, schedule
 from vrammon.policy.actions import Action, Conclude, Emit, Unload
-from vrammon.policy.demands import Evict, Plan, Queue, Wait
-from vrammon.policy.records import Demand
-from vrammon.policy.state import State
+from vrammon.policy.demands import gate, launch, plans, pressure, refusals, restore, running, unload
+from vrammon.policy.demands.plans import Evict, Plan, Queue, Wait
+from vrammon.policy.inputs import observations, orders, persistence
+from vrammon.policy.models import lifecycle, reservations
+from vrammon.policy.state.records import ASKED_FOR, Demand
+from vrammon.policy.state.store import State
 from vrammon.policy.view import View, view_of
+from vrammon.values.demands import GateRequest, PressureDemand, Refresh, UnloadDemand
 from vrammon.values.launches import Answer, Request
 from vrammon.values.text import span_text
-from vrammon.values.wishes import Glance, Relief, Removal, Visit
 
 
 class Policy:
     def __init__(self, now: float) -> None:
         self._state = State(now)
 
-    def step(self, event: events.Event) -> list[Action]:
+    def step(self, event: events.PolicyEvent) -> list[Action]:
         state = self._state
         state.now, state.actions = max(state.now, event.at), []
         orders.end_pins(state)
         _take_in(state, event)
-        life.pass_time(state)
+        lifecycle.pass_time(state)
         if state.demands:
             _serve_demands(state)
         schedule.plan_ahead(state)
         is_binding = any(isinstance(action, Unload | Conclude) for action in state.actions)
         if is_binding or isinstance(event, events.Patrol | events.Stopping):
-            continuity.save(state)
+            persistence.save(state)
         return state.actions
 
     def view(self) -> View:
         return view_of(self._state)
 
 
-def _take_in(state: State, event: events.Event) -> None:
+def _take_in(state: State, event: events.PolicyEvent) -> None:
     match event:
         case events.GpusRead():
-            sights.gpus_read(state, event)
+            observations.gpus_read(state, event)
         case events.Patrol():
-            telling.patrol(state)
-            shortage.patrol(state)
-            removals.patrol(state)
-            restoring.patrol(state)
+            notifications.patrol(state)
+            pressure.patrol(state)
+            unload.patrol(state)
+            restore.patrol(state)
         case events.ModelsListed() if event.server in state.servers:
-            sights.models_listed(state, event)
+            observations.models_listed(state, event)
         case events.ProcessesScanned():
-            sights.processes_scanned(state, event)
+            observations.processes_scanned(state, event)
 
         case events.DemandMade():
             _make_demand(state, event)
-        case events.Looked() if demand := state.demands.get(event.ticket):
-            demands.looked(state, demand)
+        case events.Observed() if demand := state.demands.get(event.ticket):
+            plans.looked(state, demand)
         case events.Examined() if demand := state.demands.get(event.ticket):
             demand.examined, demand.load, demand.doubt = True, event.load, event.error
             demand.who = event.load.model if event.load else demand.who
         case events.LoadFailed() if demand := state.in_flight.get(event.ticket):
-            visits.load_failed(state, demand, may_retry=event.may_retry)
+            running.load_failed(state, demand, may_retry=event.may_retry)
         case events.DemandEnded() if demand := state.in_flight.pop(event.ticket, None):
-            visits.ended(state, demand)
+            running.ended(state, demand)
         case events.DemandEnded():
             state.demands.pop(event.ticket, None)
 
         case events.BusyAnswered() if model := state.model(event.key):
-            demands.busy_answered(state, model, event.busy, event.error)
+            plans.busy_answered(state, model, event.busy, event.error)
         case events.UnloadAnswered() if model := state.model(event.key):
-            life.unload_answered(state, model, event.error, timed_out=event.timed_out)
+            lifecycle.unload_answered(state, model, event.error, timed_out=event.timed_out)
         case events.RestoreAnswered() if model := state.model(event.key):
-            restoring.answered(state, model, event.error)
+            restore.answered(state, model, event.error)
 
         case events.Ordered():
             state.do(Conclude(event.ticket, orders.carry_out(state, event.order, event.caller)))
         case events.CommandsEnded():
             reservations.end_with(state, event.commands)
         case events.Configured():
-            continuity.configure(state, event.settings, event.servers)
+            persistence.configure(state, event.settings, event.servers)
         case events.Resumed():
-            continuity.resume(state, event.saved, event.sizes)
+            persistence.resume(state, event.saved, event.sizes)
         case events.Stopping():
             state.demands.clear()
             for model in list(state.leaving.values()):
-                life.abandon(state, model, "vrammon stopped before it could confirm this")
+                lifecycle.abandon(state, model, "vrammon stopped before it could confirm this")
 
 
 def _make_demand(state: State, event: events.DemandMade) -> None:
-    wish = event.wish
-    who = wish.who if isinstance(wish, Request) else wish.use.model if isinstance(wish, Visit) else "vrammon unload"
-    wait_s = wish.wait_s if isinstance(wish, Request) else 0.0
-    demands.make(state, event.ticket, wish, who, rules.ASKED_FOR, wait_s).caller = event.caller
+    kind = event.kind
+    who = (
+        kind.who if isinstance(kind, Request) else kind.use.model if isinstance(kind, GateRequest) else "vrammon unload"
+    )
+    wait_s = kind.wait_s if isinstance(kind, Request) else 0.0
+    plans.make(state, event.ticket, kind, who, ASKED_FOR, wait_s).caller = event.caller
 
 
 def _serve_demands(state: State) -> None:
@@ -120,38 +107,38 @@ def _serve_demands(state: State) -> None:
             and (demand.waiting_for or demand.outcomes or demand.fresh)
         ):
             plan = _expire(state, demand)
-        demands.follow(state, demand, plan)
+        plans.follow(state, demand, plan)
 
 
 def _plan(state: State, demand: Demand, queue: Queue) -> Plan:
-    match demand.wish:
-        case Visit() as visit:
-            return turns.plan(state, demand, visit, queue)
+    match demand.kind:
+        case GateRequest() as visit:
+            return gate.plan(state, demand, visit, queue)
         case Request() as request:
-            return launches.plan(state, demand, request, queue)
-        case Relief() as relief:
-            return shortage.plan(state, demand, relief, queue)
-        case Removal() as removal:
-            return removals.plan(state, demand, removal, queue)
-        case Glance(patiently=patiently):
+            return launch.plan(state, demand, request, queue)
+        case PressureDemand() as relief:
+            return pressure.plan(state, demand, relief, queue)
+        case UnloadDemand() as removal:
+            return unload.plan(state, demand, removal, queue)
+        case Refresh(patiently=patiently):
             if demand.looked_at is None or demand.looking:
-                return Wait() if demand.looking else demands.look(state, demand, state.answering() if patiently else ())
+                return Wait() if demand.looking else plans.look(state, demand, state.answering() if patiently else ())
             return Answer()
 
 
 def _expire(state: State, demand: Demand) -> Plan:
-    wish, waited = demand.wish, span_text(demand.deadline - demand.since)
+    kind, waited = demand.kind, span_text(demand.deadline - demand.since)
     reason = demand.waiting_for or "Waiting for a model to go"
-    failure = "did not finish" if isinstance(wish, Removal) else "got no room"
+    failure = "did not finish" if isinstance(kind, UnloadDemand) else "got no room"
     lines = [f"{demand.who} {failure} in {waited}. It was {reason[0].lower()}{reason[1:]}"]
     if demand.ticket > 0:
         gpu = state.gpus.get(next(iter(demand.bytes), ""))
-        server = state.servers.get(wish.server) if isinstance(wish, Visit) else None
-        told = telling.event(
+        server = state.servers.get(kind.server) if isinstance(kind, GateRequest) else None
+        told = notifications.event(
             state, "wait_expired", gpu, lines[0].replace(". It was", "; it was"), server, demand.who if server else None
         )
         state.log("warning", "wait_expired", gpu=told.gpu, message=told.message)
         state.do(Emit(structs.replace(told, demanded_by=demand.who)))
-    if isinstance(wish, Request):
-        lines += refusals.refusal(state, demand, wish, launches.offers_for(state, demand, wish, Queue()))
+    if isinstance(kind, Request):
+        lines += refusals.refusal(state, demand, kind, launch.offers_for(state, demand, kind, Queue()))
     return Answer(refusal=tuple(lines))

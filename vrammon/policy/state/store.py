@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import structs
 
 from vrammon.policy.actions import Action, Log
-from vrammon.policy.baselines import Holdings
-from vrammon.policy.gpus import GpuState
-from vrammon.policy.ownership import Ownership, Place, join, obvious_gpu
-from vrammon.policy.records import NEVER, NO_RULE, Demand, Model, Server
+from vrammon.policy.gpus.baselines import Holdings
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.ownership import Ownership, Place, join, obvious_gpu
+from vrammon.policy.state.records import NEVER, NO_RULE, Demand, ModelRecord, ServerRecord
 from vrammon.settings import Settings
 from vrammon.settings.entries import ModelRule
 from vrammon.values.hardware import Card, Process
@@ -27,8 +27,8 @@ class State:
         self.actions: list[Action] = []
 
         self.cards: dict[str, Card] = {}  # ignored and lost ones too
-        self.gpus: dict[str, GpuState] = {}
-        self.servers: dict[str, Server] = {}  # by address
+        self.gpus: dict[str, GpuTracker] = {}
+        self.servers: dict[str, ServerRecord] = {}  # by address
         self.processes: tuple[Process, ...] | None = None
         self.processes_as_read: tuple[Process, ...] = ()  # the last scan before the last reading
         self.ownership = Ownership()
@@ -36,9 +36,9 @@ class State:
         self.demands: dict[int, Demand] = {}  # oldest first
         self.in_flight: dict[int, Demand] = {}
         self.own_tickets = 0
-        self.leaving: dict[Key, Model] = {}
+        self.leaving: dict[Key, ModelRecord] = {}
         self.reservations: dict[str, Reservation] = {}  # oldest first
-        self.loads: dict[str, Model] = {}  # by their reservations
+        self.loads: dict[str, ModelRecord] = {}  # by their reservations
         self.sizes: dict[tuple[str, str, str], Size] = {}
         self.paused_until: float | None = None
         self.pins: dict[str, float | None] = {}
@@ -58,36 +58,36 @@ class State:
     def log(self, severity: Literal["info", "warning"], text: str, **fields: object) -> None:
         self.do(Log(severity, text, fields))
 
-    def models(self) -> Iterator[Model]:
+    def models(self) -> Iterator[ModelRecord]:
         return (model for server in self.servers.values() for model in server.models.values())
 
     def answering(self) -> list[str]:
         return [address for address, server in self.servers.items() if server.up]
 
-    def model(self, key: Key) -> Model | None:
+    def model(self, key: Key) -> ModelRecord | None:
         return self.servers[key[0]].models.get(key) if key[0] in self.servers else None
 
-    def record_for(self, server: Server, name: str) -> Model:
+    def record_for(self, server: ServerRecord, name: str) -> ModelRecord:
         key = server.traits.key(name)
         if key not in server.models:
-            server.models[key] = Model(server, key, name, Place(server.traits, name, {}))
+            server.models[key] = ModelRecord(server, key, name, Place(server.traits, name, {}))
         return server.models[key]
 
-    def models_in(self, gpu: GpuState) -> list[Model]:
+    def models_in(self, gpu: GpuTracker) -> list[ModelRecord]:
         """Those that are listed, by a server that answers."""
         return [self.servers[place.key[0]].models[place.key] for place in self.ownership.in_memory_of(gpu.measure)]
 
-    def unplaced(self) -> list[Model]:
+    def unplaced(self) -> list[ModelRecord]:
         placed = {place.key for gpu in self.gpus.values() for place in self.ownership.in_memory_of(gpu.measure)}
         return [self.servers[key[0]].models[key] for key in self.ownership.places if key not in placed]
 
-    def most_held(self, models: Iterable[Model], gpu: GpuState) -> int:
+    def most_held(self, models: Iterable[ModelRecord], gpu: GpuTracker) -> int:
         places = [_as_the_counters_show_it(model, gpu) for model in models]
         has_unsized = any(place.bytes_on(gpu.id) is None for place in places)
         unowned = self.ownership.holders_of(gpu.measure)[1] if has_unsized else None
         return self.ownership.bytes_of(places, gpu.measure, unowned)
 
-    def home_of(self, server: Server) -> list[GpuState]:
+    def home_of(self, server: ServerRecord) -> list[GpuTracker]:
         """Where a model of this server would load, as far as that can be told."""
         processes = self.ownership.served.get(server.traits.address, [])
         in_use = sorted({gpu for process in processes for gpu in process.held})
@@ -98,7 +98,7 @@ class State:
         place = self.rules.first(names)
         return NO_RULE if place is None else self.settings.models[place]
 
-    def by_pid(self, gpu: GpuState) -> dict[int, int]:
+    def by_pid(self, gpu: GpuTracker) -> dict[int, int]:
         """Both pools, because on a discrete card a process's own spill is its own growth."""
         held = ((process.pid, process.held.get(gpu.id)) for process in self.processes or ())
         return {pid: (each.vram or 0) + each.gtt for pid, each in held if each}
@@ -122,11 +122,11 @@ class State:
                 measured = sum(gpu.held.get(f"pid {pid}", 0) for pid in model.place.pids)
                 if size := measured or model.place.bytes_on(gpu.id):
                     gpu.held[model.mark] = size
-            marks = [model.mark for model in self.models_in(gpu) if model.mark in gpu.held and model.life != "loading"]
+            marks = [model.mark for model in self.models_in(gpu) if model.mark in gpu.held and model.phase != "loading"]
             gpu.baselines.see_holdings(gpu.measure, gpu.held, marks, self.scanned_at)
 
 
-def _as_the_counters_show_it(model: Model, gpu: GpuState) -> Place:
+def _as_the_counters_show_it(model: ModelRecord, gpu: GpuTracker) -> Place:
     """A scan may show that a leaving model has let go before the counters do. Those bytes are still on their way."""
     place, account = model.place, model.account_on(gpu.id)
     if not account or not account.expected:

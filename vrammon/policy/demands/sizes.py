@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from vrammon.policy import reservations
 from vrammon.policy.actions import Save
-from vrammon.policy.baselines import SIGNIFICANT_BYTES, STEP_BYTES
-from vrammon.policy.records import Model
-from vrammon.policy.removals import HEADROOM_BYTES
-from vrammon.policy.state import State
+from vrammon.policy.demands.unload import HEADROOM_BYTES
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
+from vrammon.policy.models import reservations
+from vrammon.policy.state.records import ModelRecord
+from vrammon.policy.state.store import State
 from vrammon.values.models import Load
 from vrammon.values.saved import Size, Sizes
 
@@ -21,7 +21,7 @@ class Need(NamedTuple):
     split: dict[str, int]  # how it was last divided between GPUs
 
 
-def need_of(state: State, model: Model, load: Load) -> Need:
+def need_of(state: State, model: ModelRecord, load: Load) -> Need:
     remembered = state.sizes.get((*model.key, load.variant))
     split = remembered.bytes if remembered else {}
     if model.stopped and all(model.stopped.bytes.values()):  # it needs back what it freed
@@ -35,22 +35,28 @@ def need_of(state: State, model: Model, load: Load) -> Need:
     return Need(size or load.estimate, least or int((load.estimate or 0) * (1 - ESTIMATE_ERROR)), split)
 
 
-def is_disproved(model: Model, room: int) -> bool:
+def is_disproved(model: ModelRecord, room: int) -> bool:
     """It failed with what it was thought to need. Having failed with this much room, it lacks something else."""
     if model.failed_with is None:
         return False
     return model.traits.queues_jobs or room >= model.failed_with + SIGNIFICANT_BYTES
 
 
-def learn_from_failure(model: Model) -> None:
+def learn_from_failure(model: ModelRecord) -> None:
     if model.given is not None:
         model.failed_with = max(model.given, model.failed_with or 0)
 
 
-def learn(state: State, model: Model) -> None:
+def learn(state: State, model: ModelRecord) -> None:
     """By its processes, else by its server's list, else by the counters while a gate waited for it."""
     listed, place = model.listed, model.place
-    if not model.traits.gated or model.variant is None or model.life != "resident" or not listed or not model.server.up:
+    if (
+        not model.traits.gated
+        or model.variant is None
+        or model.phase != "resident"
+        or not listed
+        or not model.server.up
+    ):
         return
     sizes = {gpu: size for gpu, size in place.gpus.items() if size}
     is_whole, certain = bool(sizes) and (bool(place.pids) or not model.traits.lists_weights), None

@@ -3,9 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from vrammon.policy.accounts import MOST, QUIET_S
-from vrammon.policy.baselines import SIGNIFICANT_BYTES, STEP_BYTES, Baselines, Holdings, baseline_of, has_grown
-from vrammon.policy.levels import Levels, is_critical
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES, Baselines, Holdings, baseline_of, has_grown
+from vrammon.policy.gpus.levels import Levels, is_critical
 from vrammon.settings.thresholds import Threshold, Thresholds
 from vrammon.values.hardware import Level, Measure
 from vrammon.values.models import Key
@@ -18,6 +17,8 @@ FILLED_S = 2.0  # memory has stopped filling when it has not moved for this long
 NEARLY_OUT_BYTES = 256 * MIB
 GROWTH_WINDOW_S, HORIZON_S = 2.0, 3.0  # the horizon is about twice the time that an unload takes
 RELEASE_S = 2.0  # a driver can take 1.5 s to show freed memory
+QUIET_S = 0.15  # Counters that have not fallen for this long have stopped falling.
+MOST = 0.8  # With this share of its memory back, a model has been freed.
 ROOMY_BYTES = GIB  # with this much VRAM left, what is in GTT is there by choice
 
 
@@ -58,7 +59,7 @@ class Told:
     reasons: set[object] = field(default_factory=set)  # for which nothing goes
 
 
-class GpuState:
+class GpuTracker:
     def __init__(self, measure: Measure, thresholds: Thresholds) -> None:
         self.id, self.measure, self.thresholds = measure.card.id, measure, thresholds
         self.levels, self.baselines = Levels(), Baselines()

@@ -1,0 +1,1 @@
+"""Takes what was seen, ordered or configured into the state."""

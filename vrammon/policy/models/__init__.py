@@ -1,0 +1,1 @@
+"""Follows each model through its loads and evictions."""

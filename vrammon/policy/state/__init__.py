@@ -1,0 +1,1 @@
+"""All that the policy knows: one record for each server, model and demand."""
