@@ -161,7 +161,7 @@ def test_a_load_that_fits_beside_a_waiting_one_does_not_wait_behind_it():
 
 @pytest.mark.parametrize("rule", [{"pinned": True}, {"priority": 5}])
 def test_a_server_that_swaps_does_not_choose_between_models_that_the_user_has_ranked(rule):
-    world = gated({"a": 10}, traits={"a": {"swaps": True}}, settings={"models": [{"match": "dear"} | rule]})
+    world = gated({"a": 10}, traits={"a": {"drops": "memory"}}, settings={"models": [{"match": "dear"} | rule]})
     world.load("dear", 10, "a")
     world.run(5).load("cheap", 10, "a")
     ticket = ask(world.run(60), "a")
@@ -170,7 +170,7 @@ def test_a_server_that_swaps_does_not_choose_between_models_that_the_user_has_ra
 
 @pytest.mark.parametrize(("size", "held_after_s"), [(14, 1), (2, 31)], ids=["for room", "for its own reasons"])
 def test_requests_cannot_keep_a_server_from_swapping_their_model_out(size, held_after_s):
-    world = gated({"a": 14}, traits={"a": {"swaps": True}})
+    world = gated({"a": 14}, traits={"a": {"drops": "memory"}})
     world.servers["a"].sizes["b"], serve = size, world._serve
     world._serve = lambda ticket, server, name, work_s: name == "b" or serve(ticket, server, name, work_s)
     swap = resident(world, "a").run(60).request("a", "b")

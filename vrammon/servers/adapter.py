@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from vrammon.plumbing.errors import CallError
-from vrammon.values.models import Abilities, Listed, ServerSettings, Traits, Wanted
+from vrammon.values.models import Abilities, Listed, ServerSettings, Traits, Use, Wanted
 
 
 class Program(NamedTuple):
@@ -78,6 +78,14 @@ class Adapter(ABC):
     async def restore(self, name: str) -> None:
         """Called for a server that `needs_restore`."""
         raise CallError("it cannot be restored")
+
+    async def load(self, use: Use) -> None:
+        """Has a `loadable` server load the model as a request with these options would, and returns when it has."""
+        raise CallError("it cannot be told to load a model")
+
+    def use_by_name(self, name: str) -> Use:
+        """Returns what a request that names this model, and sets no option, would ask for."""
+        return Use(name)
 
     async def close(self) -> None:  # noqa: B027
         """Release connections."""

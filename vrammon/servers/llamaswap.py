@@ -54,7 +54,7 @@ def _error(path: str, status: int, message: str) -> dict[str, object]:
 
 class LlamaSwap(HttpAdapter):
     kind, port, programs = "llama-swap", 8080, ("llama-swap",)
-    abilities = Abilities(asks_busy=True, remembers_use=True, swaps=True)
+    abilities = Abilities(asks_busy=True, remembers_use=True, drops="groups")
     loading_routes = (
         r"POST /(v1?/.+|sdapi/.+|rerank(ing)?|infill|completion)|GET /(props|v1/audio/voices|sdapi/v1/loras)"
         r"|\w+ /(upstream|comfyui)/.*"

@@ -73,7 +73,7 @@ class Known(Struct):
 
 class Ollama(HttpAdapter):
     kind, port, programs = "ollama", 11434, ("ollama",)
-    abilities = Abilities(drains=True, hides_loading=True, remembers_use=True, swaps=True, spills=True)
+    abilities = Abilities(drains=True, hides_loading=True, remembers_use=True, drops="memory", spills=True)
     loading_routes = (
         r"POST /(api/(generate|chat|embed|embeddings)"
         r"|v1/(chat/completions|completions|embeddings|responses|messages|audio/transcriptions|images/.+))"

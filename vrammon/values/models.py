@@ -7,9 +7,22 @@ from typing import Literal, Protocol
 from msgspec import Struct, field
 
 from vrammon.values.names import Patterns
+from vrammon.values.text import MIB
 
 Key = tuple[str, str]  # a server's address, and a model's name there
 Placement = Literal["gpu", "cpu", "elsewhere", "remote"]
+# How a server chooses among GPUs:
+# - fixed: it always uses the same ones, which only its `gpus` or its last load can tell.
+# - freest: it takes the GPU with the most free memory if the model fits there, and otherwise spreads the model.
+# - split: it spreads every model over all of them.
+GpuChoice = Literal["fixed", "freest", "split"]
+# When a server drops its own models to load another:
+# - memory: when the new one does not fit beside them.
+# - count: when it would hold more than `Load.max_models`.
+# - groups: by a configuration that it does not show, so it may or may not.
+Drops = Literal["memory", "count", "groups", "never"]
+
+DEFAULT_RESERVE_BYTES = 256 * MIB  # A runtime needs some scratch memory, even where its server keeps none free.
 
 
 class Model(Struct, frozen=True):
@@ -51,6 +64,7 @@ class Listed(Model, frozen=True):
     weights: str | None = None  # the file name that this process was given
     variant: str | None = ""  # whatever decides its size; None where the list does not show that
     options: str | None = None  # those of a `Use` that it is known to serve as it is
+    expires_at: float | None = None  # When its server will unload it unless it is used, on the monotonic clock.
     doubtful: bool = False  # only its processes can show whether it holds anything
     obstacle: str | None = None  # why it cannot be unloaded safely
     if_nothing_is_freed: str | None = None  # the obstacle that an unload without effect would prove
@@ -74,37 +88,54 @@ class Use(Struct, frozen=True):
     """What a request at a gate asks for."""
 
     model: str
-    options: str | None = None  # those that make its server load the model anew when they change
-    autoload: bool | None = None  # whether it may load the model, if it says
-    path: str = ""  # where it matters which route was taken
+    options: str | None = None  # The options that change the model's size, or the digest of a workflow. Never prose.
+    autoload: bool | None = None  # Whether the request may load the model, if it says.
+    path: str = ""  # The route, where that matters.
+    keep_alive_s: float | None = None  # How soon after this request its server is told to unload the model.
+    calls_ports: frozenset[int] = frozenset()  # The ports of the addresses that a workflow names.
+    features: frozenset[str] = frozenset()  # What the model must support, or its server refuses the request.
 
 
 class Load(Struct, frozen=True):
-    """What that would load, as its server tells."""
+    """What a request would load, as its server tells."""
 
-    model: str
-    estimate: int | None = None
-    variant: str = ""
+    model: str  # The name under which the server will list it.
+    estimate: int | None = None  # The bytes that it takes when it is whole on one GPU.
+    variant: str = ""  # Whatever decides its size. Measured sizes are remembered under this.
     device: Placement = "gpu"
     aliases: tuple[str, ...] = ()
-    is_split: bool = False  # its options keep a part on the CPU, so the estimate is only the most
-    replaces: str | None = None  # a loaded model that its server gives up for it, however much room there is
+    is_split: bool = False  # Its options keep a part on the CPU, so the estimate is only an upper bound.
+    replaces: str | None = None  # A loaded model that the server drops for it, however much room there is.
+    max_models: int | None = None  # The server drops its least recently used models to stay within this number.
+    companions: tuple[str, ...] = ()  # Other models that the same request uses. The estimate has the absent ones.
+    options: str | None = None  # What `Listed.options` will show. A model that shows this is not loaded again.
+    is_elastic: bool = False  # It grows into whatever is free, and the estimate is the least that it needs.
+    extra_device_bytes: int = 0  # What it takes in addition for each GPU after the first.
+    ordinals: tuple[int, ...] = ()  # The devices that its options confine it to, as their runtime numbers them.
+    # These three overrule the server's `Abilities` where the load's options do.
+    reserve: int | None = None
+    gpu_choice: GpuChoice | None = None
+    spills: bool | None = None
 
 
 class Abilities(Struct, frozen=True, kw_only=True):
     """What is true of every server of one kind."""
 
     one_model: bool = False
-    drains: bool = False  # it finishes requests before it unloads
-    asks_busy: bool = False  # busy is not in its list, but can be asked for
-    needs_restore: bool = False
-    hides_loading: bool = False  # a model's process holds memory before the model is listed
-    lists_early: bool = False  # a model may be listed before it holds memory
-    lists_weights: bool = False  # the size that it lists leaves the context out
-    remembers_use: bool = False  # a later list shows whatever use an earlier one would have
-    swaps: bool = False  # it unloads its own models to load another
-    spills: bool = False  # short of memory it runs slowly, where others fail
-    queues_jobs: bool = False  # a request is answered at once, and its work follows
+    drains: bool = False  # It finishes running requests before it unloads.
+    asks_busy: bool = False  # Its list does not show whether a model is busy, but it can be asked.
+    needs_restore: bool = False  # An unloaded model does not come back by itself.
+    loadable: bool = False  # It can be told to load a model.
+    hides_loading: bool = False  # A model's process holds memory before the model is listed.
+    lists_early: bool = False  # A model may be listed before it holds memory.
+    lists_weights: bool = False  # The size that it lists leaves the context out.
+    remembers_use: bool = False  # A later list shows whatever use an earlier one would have.
+    queues_jobs: bool = False  # A request is answered at once, and its work follows.
+    spills: bool = False  # Short of memory, it puts layers on the CPU where other servers fail.
+    hides_spills: bool = False  # Its list does not show that.
+    reserve: int = DEFAULT_RESERVE_BYTES  # What it must see free on each device, beyond what the model takes.
+    gpu_choice: GpuChoice = "fixed"
+    drops: Drops = "never"
 
 
 class Traits(Abilities, frozen=True, kw_only=True):
@@ -119,6 +150,7 @@ class Traits(Abilities, frozen=True, kw_only=True):
     unit: str | None = None
     interrupt: bool = False
     gated: bool = False
+    gate_ports: frozenset[int] = frozenset()  # The ports on which its gate listens.
     obstacle: str | None = None  # why none of its models may go
 
     def key(self, model: str) -> Key:

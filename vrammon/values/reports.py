@@ -8,6 +8,8 @@ from msgspec import Struct, field, structs
 from vrammon.values.hardware import Level, Limit, Pool, State, Vendor
 
 Outcome = Literal["freed", "no_effect", "failed", "dry_run"]
+LoadOutcome = Literal["whole", "spilled", "cpu", "failed", "unknown"]
+SizeSource = Literal["configured", "measured", "estimated", "unknown"]
 
 LEVEL_EVENTS: tuple[str, ...] = get_args(Level)
 RECEIPT_EVENTS = ("evicted", "eviction_failed")

@@ -76,7 +76,11 @@ def _holds_up(state: State, model: ModelRecord, loading: ModelRecord) -> bool:
 
     It may also swap for reasons of its own, which shows in a load that does not begin.
     """
-    if loading.server is not model.server or not model.traits.swaps or not _has_had_turn(state, model):
+    if (
+        loading.server is not model.server
+        or model.traits.drops in ("count", "never")
+        or not _has_had_turn(state, model)
+    ):
         return False
     reservation = state.reservations[loading.reservation or ""]
     gpus = (state.gpus[gpu] for gpu in reservation.bytes if gpu in state.gpus)
@@ -155,7 +159,11 @@ def _may_choose(state: State, demand: Demand, server: ServerRecord) -> bool:
     has_pin = any(
         rule(state, model, demand.waivers) for model in models for rule in (rules.pinned, rules.may_be_pinned)
     )
-    return server.traits.swaps and not has_pin and len({model.rule.priority for model in models}) <= 1
+    return (
+        server.traits.drops in ("memory", "groups")
+        and not has_pin
+        and len({model.rule.priority for model in models}) <= 1
+    )
 
 
 def _take_turns(
