@@ -2,8 +2,11 @@
 
 from tests.support.standins.base import StandIn, StandIns, Webhook
 from tests.support.standins.comfyui import ComfyUi
-from tests.support.standins.llama import LlamaCpp, LlamaSwap, LmStudio
-from tests.support.standins.ollama import Lemonade, LocalAi, Ollama
+from tests.support.standins.lemonade import Lemonade
+from tests.support.standins.llama import LlamaCpp
+from tests.support.standins.llamaswap import LlamaSwap
+from tests.support.standins.lmstudio import LmStudio
+from tests.support.standins.ollama import LocalAi, Ollama
 from tests.support.standins.vllm import Vllm
 
 __all__ = [
