@@ -15,6 +15,7 @@ from vrammon.machine.files import Files
 from vrammon.machine.identity import BOOT_TIME, UID, started_at
 from vrammon.machine.runs import Child, Run
 from vrammon.values.hardware import Process
+from vrammon.values.pci import ADDRESS, pci_address
 from vrammon.values.version import VERSION
 
 T = TypeVar("T")
@@ -195,12 +196,39 @@ class Replay(Files):
         return path in self._taken.permitted
 
     def run(self, argv: Sequence[str]) -> Run:
-        answers, question = self._taken.nvidia_smi, _question(argv)
-        unasked = Printed(None, "", "the snapshot holds no answer from nvidia-smi")
-        return _Replayed(answers.get(question) or answers.get(question.split()[0], unasked))
+        question = _question(argv)
+        if question in self._taken.nvidia_smi:
+            return _Replayed(self._taken.nvidia_smi[question])
+        # The vrammon that took the snapshot may have asked about more cards at once. The first release always did.
+        topic, cards = _parse_question(question)
+        for recorded, printed in self._taken.nvidia_smi.items():
+            recorded_topic, recorded_cards = _parse_question(recorded)
+            if recorded_topic == topic and cards and (not recorded_cards or cards <= recorded_cards):
+                return _Replayed(_narrow(printed, cards))
+        return _Replayed(Printed(None, "", "the snapshot holds no answer from nvidia-smi"))
 
     def look_up(self, question: str, answer: Callable[[], str | None]) -> str | None:
         return self._taken.looked_up.get(question)
+
+
+def _parse_question(question: str) -> tuple[str, set[str]]:
+    """Returns "gpus" or "apps", and the cards that the question names. One that names none is about all."""
+    topic, _, cards = question.partition(" --id=")
+    return topic, set(cards.split(",")) - {""}
+
+
+def _narrow(printed: Printed, cards: set[str]) -> Printed:
+    """Returns what nvidia-smi would have printed for these cards alone."""
+    kept = []
+    for line in printed.output.splitlines():
+        named = {pci_address(address[0]) for address in ADDRESS.finditer(line)}
+        if not named or named & cards:
+            kept.append(line)
+    output = "\n".join(kept)
+    answered = {row.gpu for line in kept if (row := nvidia_output.parse_row(line))}
+    if cards <= answered:  # If the query failed, another card was to blame.
+        return Printed(0, output)
+    return printed._replace(output=output)
 
 
 def _replay(log: dict[str, T | int], path: str) -> T:
