@@ -4,11 +4,13 @@ import asyncio
 import gzip
 import hashlib
 import json
+import logging
 import os
 from types import SimpleNamespace
 
 import aiohttp
 import pytest
+import zstandard
 from aiohttp import web
 
 from tests.support.waiting import free_port, soon
@@ -70,6 +72,8 @@ async def test_every_kind_of_body_arrives_as_it_was_sent(rig, mirror, path):
         *((data, {}, send) for data in (b"", b"\xff not JSON", small, large) for send in (bytes, in_pieces)),
         (gzip.compress(large), {"Content-Encoding": "gzip"}, bytes),
         (b"not gzip", {"Content-Encoding": "gzip"}, bytes),
+        (zstandard.compress(large), {"Content-Encoding": "zstd"}, bytes),
+        (b"not zstd", {"Content-Encoding": "zstd"}, bytes),
         (form, {"Content-Type": "multipart/form-data; boundary=b"}, in_pieces),
     ]
     for data, headers, send in cases:
@@ -169,6 +173,81 @@ async def test_a_client_that_hangs_up_is_hung_up_on_upstream(rig, mirror, has_be
     await soon(lambda: was_cut.is_set() and rig.gpu.models[0].reason != "busy")
 
 
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+async def test_headers_that_connection_names_are_dropped_either_way(rig, mirror, path):
+    headers = [("Connection", "keep-alive, X-One"), ("Connection", "x-two"), ("X-One", "1"), ("X-Two", "2")]
+    headers.append(("X-Kept", "3"))
+
+    async def answer(request):
+        return web.Response(headers=headers)
+
+    mirror.answer = answer
+    async with rig.session.post(mirror.gate + path, data=prompt(10), headers=headers) as reply:
+        assert [name for name in reply.headers if name.startswith("X-")] == ["X-Kept"]
+    assert [name for name in mirror.seen[-1].headers if name.startswith("X-")] == ["X-Kept"]
+
+
+async def start_chunked_upload(mirror, path):
+    """Returns once the gate is handling the request, so that what follows comes in another packet."""
+    head = f"POST {path} HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
+    reader, writer = await raw(mirror.gate, head.encode() + b"5\r\nfirst\r\n")
+    assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+    return reader, writer
+
+
+@pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+@pytest.mark.parametrize("rest", [b"zz\r\n", b"2\r\ntoo long\r\n"], ids=["size", "end"])
+async def test_an_upload_whose_chunks_break_gets_400_and_is_closed(mirror, path, rest):
+    received = []
+
+    async def answer(request):
+        received.append(await request.read())
+        return web.Response()
+
+    mirror.answer = answer
+    reader, writer = await start_chunked_upload(mirror, path)
+    writer.write(rest)
+    assert (await reader.read()).startswith(b"HTTP/1.1 400 ")
+    assert received == []
+    writer.close()
+
+
+async def test_an_upload_whose_chunks_break_after_its_reply_began_is_closed(mirror):
+    async def answer(request):
+        await web.StreamResponse().prepare(request)
+        await request.read()
+
+    mirror.answer = answer
+    reader, writer = await start_chunked_upload(mirror, PATHS["never loads"])
+    assert b" 200 " in await reader.readuntil(b"\r\n\r\n")
+    writer.write(b"zz\r\n")
+    assert await reader.read() == b""
+    writer.close()
+
+
+async def test_a_whole_request_is_answered_although_rubbish_follows_it(mirror):
+    reader, writer = await start_chunked_upload(mirror, PATHS["never loads"])
+    writer.write(b"0\r\n\r\nrubbish \0\r\n\r\n")
+    assert (await reader.read()).startswith(b"HTTP/1.1 200 ")
+    writer.close()
+
+
+async def test_a_reply_whose_chunks_break_does_not_look_whole(rig, mirror):
+    has_begun = asyncio.Event()
+
+    async def answer(request):
+        await web.StreamResponse().prepare(request)
+        await has_begun.wait()
+        request.transport.write(b"zz\r\n")
+        await asyncio.sleep(60)
+
+    mirror.answer = answer
+    async with rig.session.post(f"{mirror.gate}/api/chat", data=prompt(10)) as reply:
+        has_begun.set()
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await asyncio.wait_for(reply.read(), 20)
+
+
 async def test_a_reply_that_was_cut_does_not_look_whole(rig, mirror):
     async def answer(request):
         response = web.StreamResponse()
@@ -201,6 +280,23 @@ async def test_a_websocket_carries_text_bytes_its_protocol_and_its_close(rig, mi
         assert (await socket.receive())[1:] == (4001, "done")
     seen = mirror.seen[0]
     assert (seen.path_qs, seen.headers["Origin"], f"http://{seen.host}") == ("/ws?clientId=me", "http://o", mirror.gate)
+
+
+async def test_a_key_sent_as_a_subprotocol_reaches_the_server_and_no_logger(rig, mirror, caplog):
+    async def answer(request):
+        socket = web.WebSocketResponse()
+        # This server is aiohttp too, and would log the key itself.
+        headers = {name: value for name, value in request.headers.items() if "s3cret" not in value}
+        await socket.prepare(request.clone(headers=headers))
+        await socket.send_str(request.headers["Sec-WebSocket-Protocol"])
+        return socket
+
+    mirror.answer = answer
+    caplog.set_level(logging.DEBUG)
+    async with rig.session.ws_connect(f"{mirror.gate}/v1/realtime", protocols=["realtime", "key.s3cret"]) as socket:
+        assert await socket.receive_str() == "realtime,key.s3cret"
+        assert socket.protocol is None
+    assert "s3cret" not in caplog.text
 
 
 @pytest.mark.parametrize("status", [401, 302, 200])

@@ -5,6 +5,7 @@ import gzip
 import json
 
 import pytest
+import zstandard
 
 from tests.support.standins import ComfyUi, Lemonade, LlamaCpp, LlamaSwap, LmStudio, Ollama, Vllm
 from tests.support.waiting import soon
@@ -88,6 +89,7 @@ async def test_nothing_goes_for_a_host_or_origin_that_the_server_refuses(rig, id
     [
         (json.dumps({"prompt": "x" * 3_000_000, "model": "wanted"}).encode(), {}),
         (gzip.compress(b'{"model": "wanted"}'), {"Content-Encoding": "gzip"}),
+        (zstandard.compress(b'{"model": "wanted"}'), {"Content-Encoding": "zstd"}),
         (
             b'--b\r\nContent-Disposition: form-data; name="file"; filename="model"\r\n\r\n'
             + b"x" * 2_000_000
@@ -96,7 +98,7 @@ async def test_nothing_goes_for_a_host_or_origin_that_the_server_refuses(rig, id
         ),
         (b'\xef\xbb\xbf{"prompt": "\\ud83d", "changed": NaN, "model": "wanted"} and more', {}),
     ],
-    ids=["large", "compressed", "after a file", "not quite JSON"],
+    ids=["large", "gzip", "zstd", "after a file", "not quite JSON"],
 )
 async def test_the_model_is_found_wherever_it_is_in_a_body(rig, idle, wanting, data, headers):
     server = wanting(Ollama)

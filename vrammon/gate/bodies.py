@@ -4,7 +4,6 @@ import asyncio
 import mmap
 import os
 import tempfile
-import zlib
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,8 @@ from typing import IO, Any, TypeVar
 
 from aiohttp import web
 
-from vrammon.gate.fields import Fields, read_fields
+from vrammon.gate.compression import decompress
+from vrammon.gate.fields import Buffer, Fields, read_fields
 from vrammon.plumbing.log import Fault
 from vrammon.plumbing.threads import off_loop
 from vrammon.servers.calls import WantedFields
@@ -21,7 +21,6 @@ from vrammon.values.text import GIB, MIB
 MAX_BODY_BYTES, MAX_TOTAL_BYTES = 128 * MIB, GIB
 IN_RAM_BYTES, IN_RAM_TOTAL_BYTES = MIB, 4 * MIB
 CHUNK_BYTES = 64 * 1024
-MAX_INFLATED_BYTES = 16 * MIB
 UPLOAD_PATIENCE_S = 60.0
 
 T = TypeVar("T")
@@ -127,10 +126,9 @@ class Body:
 
     def _fields_off_the_loop(self, wanted: WantedFields) -> Fields | None:
         headers = self._request.headers
-        with suppress(zlib.error, OSError, ValueError):
-            data = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) if self._file else self._tail
-            if headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
-                data = bytearray(zlib.decompressobj(zlib.MAX_WBITS + 32).decompress(data, MAX_INFLATED_BYTES))
+        with suppress(OSError, ValueError):
+            data: Buffer = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) if self._file else self._tail
+            data = decompress(data, headers.get("Content-Encoding", ""))
             return read_fields(data, headers.get("Content-Type", ""), wanted)
         return None
 

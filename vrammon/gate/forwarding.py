@@ -1,12 +1,14 @@
 """Passes a request on and its reply back, as they come. It adds no header, and changes only those of one hop."""
 
 import asyncio
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable
 from contextlib import suppress
+from functools import partial
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
-from multidict import CIMultiDict
+from aiohttp.client_proto import ResponseHandler
+from multidict import CIMultiDict, MultiMapping
 from yarl import URL
 
 ONE_HOP = frozenset(
@@ -18,6 +20,7 @@ MAX_HEADER_BYTES = 64 * 1024
 
 MAX_MESSAGE_BYTES = 64 * 2**20
 MESSAGES = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG)
+HANDSHAKE_HEADERS = ("Connection", "Upgrade", "Sec-WebSocket-Key", "Sec-WebSocket-Version")
 
 Payload = bytes | AsyncIterable[bytes] | None
 WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -27,7 +30,7 @@ UPSTREAM_ERRORS = (aiohttp.ClientError, OSError, ValueError)
 class Relayed(web.StreamResponse):
     def __init__(self, reply: aiohttp.ClientResponse) -> None:
         super().__init__(status=reply.status, reason=reply.reason, headers=end_to_end(reply.headers))
-        self._unsent = [name for name in ("Content-Type", "Server") if name not in reply.headers]
+        self._unsent = [name for name in ("Content-Type", "Server") if name not in self.headers]
 
     async def _write_headers(self) -> None:
         for name in self._unsent:  # aiohttp has just made them up
@@ -50,10 +53,23 @@ async def _insist_on_upgrades(
     return reply
 
 
+class _ServerConnection(ResponseHandler):
+    """aiohttp's protocol for a connection to a server, which here also fails a reply whose chunks are malformed."""
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        body = self._payload
+        super().connection_lost(exc)
+        # After such a chunk aiohttp's C parser closes the connection, and leaves the body's reader waiting for ever.
+        if body is not None and not body.is_eof() and body.exception() is None:
+            body.set_exception(aiohttp.ClientPayloadError())
+
+
 def new_session() -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S)
+    connector._factory = partial(_ServerConnection, loop=asyncio.get_running_loop())  # type: ignore[assignment]
     return aiohttp.ClientSession(
         middlewares=[_insist_on_upgrades],
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+        connector=connector,
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
@@ -63,9 +79,20 @@ def new_session() -> aiohttp.ClientSession:
     )
 
 
-def end_to_end(headers: Mapping[str, str], *dropped_prefixes: str) -> CIMultiDict[str]:
-    kept = ((name, value) for name, value in headers.items() if name.lower() not in ONE_HOP)
-    return CIMultiDict((name, value) for name, value in kept if not name.lower().startswith(dropped_prefixes))
+def end_to_end(headers: MultiMapping[str], *dropped_prefixes: str) -> CIMultiDict[str]:
+    """Returns the headers that are not for one hop, less those whose names have one of the prefixes."""
+    one_hop = ONE_HOP.union(name.lower() for name in _list_items(headers, "Connection"))  # RFC 9110, 7.6.1.
+    kept = CIMultiDict[str]()
+    for name, value in headers.items():
+        if name.lower() not in one_hop and not name.lower().startswith(dropped_prefixes):
+            kept.add(name, value)
+    return kept
+
+
+def _list_items(headers: MultiMapping[str], name: str) -> list[str]:
+    """Returns the items of a header that is a comma-separated list, which may be spread over several lines."""
+    items = ",".join(headers.getall(name, [])).split(",")
+    return [item.strip() for item in items if item.strip()]
 
 
 def is_websocket(request: web.BaseRequest | aiohttp.ClientRequest) -> bool:
@@ -104,7 +131,7 @@ async def relay(request: web.BaseRequest, reply: aiohttp.ClientResponse, first: 
 
 
 async def relay_websocket(session: aiohttp.ClientSession, url: str, request: web.BaseRequest) -> web.StreamResponse:
-    protocols = [name.strip() for name in request.headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
+    protocols = _list_items(request.headers, "Sec-WebSocket-Protocol")
     headers, target = end_to_end(request.headers, "sec-websocket-"), URL(url + request.raw_path, encoded=True)
     try:
         server = await session.ws_connect(
@@ -113,11 +140,13 @@ async def relay_websocket(session: aiohttp.ClientSession, url: str, request: web
     except NoUpgrade as refusal:
         async with refusal.reply as reply:
             return await relay(request, reply)
-    client = web.WebSocketResponse(
-        protocols=[server.protocol or ""], autoping=False, compress=False, max_msg_size=MAX_MESSAGE_BYTES
-    )
+    client = web.WebSocketResponse(autoping=False, compress=False, max_msg_size=MAX_MESSAGE_BYTES)
+    if server.protocol:
+        client.headers["Sec-WebSocket-Protocol"] = server.protocol
+    # aiohttp must not see the subprotocols. It logs them if it picks none, and OpenAI's clients put their key there.
+    handshake = {name: request.headers[name] for name in HANDSHAKE_HEADERS if name in request.headers}
     try:
-        await client.prepare(request)
+        await client.prepare(request.clone(headers=handshake))
         async with asyncio.TaskGroup() as directions:
             directions.create_task(_pass_messages(client, server))
             directions.create_task(_pass_messages(server, client))

@@ -1,4 +1,4 @@
-"""The gates' ports and connections, from start through reloads to the stop."""
+"""Opens the gates' ports, follows reloads of the configuration, and closes the gates at a stop."""
 
 import asyncio
 import logging
@@ -11,6 +11,8 @@ from aiohttp import web
 from vrammon.gate import forwarding
 from vrammon.gate.admission import WaitingRoom
 from vrammon.gate.bodies import CHUNK_BYTES, Bodies
+from vrammon.gate.connections import Connection, OpenConnections
+from vrammon.gate.examinations import Examiner
 from vrammon.gate.handler import RequestHandler, Shared, Upstream
 from vrammon.monitor.watcher import GateTally, Watcher
 from vrammon.plumbing.log import Fault, log
@@ -18,8 +20,8 @@ from vrammon.plumbing.ports import Port
 from vrammon.servers.http_adapter import HttpAdapter
 
 GRACE_S = 10.0
-MAX_CONNECTIONS = 1024  # at one gate; one more pushes out the one that has been idle for longest
-DESCRIPTORS = 16384  # each connection may need three, and the usual limit would blind the daemon
+MAX_REQUESTS = 1024  # In progress at one gate. Each takes memory, and a connection to the server.
+DESCRIPTORS = 65536  # each connection may need three, and the usual limit would blind the daemon
 LINGER_S = 2.0  # a refused upload is read for this long, so that its sender gets to see the refusal
 
 QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quote the request
@@ -27,23 +29,26 @@ QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quo
 
 class Gate(web.Server):
     def __init__(self, shared: Shared, upstream: Upstream) -> None:
-        super().__init__(
-            self._handle,
-            handler_cancellation=True,
+        super().__init__(self._handle, handler_cancellation=True)
+        self._shared, self.upstream = shared, upstream
+        self.running: dict[asyncio.Task[Any], bool] = {}  # with whether it is worth waiting for
+        self.open_connections = OpenConnections()
+        failing = "cannot open a gate; still watching, and trying again"
+        self.port = Port(self, Fault(failing, "the gate's port is free now", server=self.name), self.publish)
+
+    def __call__(self) -> Connection:
+        """Makes the protocol for a new connection."""
+        return Connection(
+            self,
+            loop=asyncio.get_running_loop(),
             auto_decompress=False,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             logger=QUIET,
             lingering_time=LINGER_S,
             max_line_size=forwarding.MAX_HEADER_BYTES,
             max_field_size=forwarding.MAX_HEADER_BYTES,
             read_bufsize=CHUNK_BYTES // 4,
         )
-        self._shared, self.upstream = shared, upstream
-        self.running: dict[asyncio.Task[Any], bool] = {}  # with whether it is worth waiting for
-        self._transports: dict[object, asyncio.Transport] = {}
-        self._idle: dict[object, None] = {}  # longest first
-        failing = "cannot open a gate; still watching, and trying again"
-        self.port = Port(self, Fault(failing, "the gate's port is free now", server=self.name), self.publish)
 
     @property
     def name(self) -> str:
@@ -60,40 +65,28 @@ class Gate(web.Server):
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
         transport.max_size = CHUNK_BYTES  # type: ignore[attr-defined]  # of one read; many uploads add up
-        self._transports[handler], self._idle[handler] = transport, None
-        if len(self._transports) > MAX_CONNECTIONS:
-            longest_idle = next(iter(self._idle))
-            del self._idle[longest_idle]
-            self._transports.pop(longest_idle).abort()
+        self.open_connections.add(handler, transport)
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
-        self._transports.pop(handler, None)
-        self._idle.pop(handler, None)
+        self.open_connections.remove(handler)
         super().connection_lost(handler, exc)
-
-    @property
-    def is_unused(self) -> bool:
-        return not self._transports
-
-    def drop_connections(self) -> None:
-        for transport in list(self._transports.values()):
-            transport.close()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         task = asyncio.current_task()
         handler = RequestHandler(self._shared, self.upstream, request)
         assert task
         self.running[task] = handler.may_load or not forwarding.is_websocket(request)
-        self._idle.pop(request.protocol, None)
+        self.open_connections.mark_busy(request.protocol)
         try:
+            if len(self.running) > MAX_REQUESTS:
+                return handler.turn_away(f"{MAX_REQUESTS} requests are in progress at this gate already")
             return await handler.handle(on_loopback=self.port.on_loopback)
         except Exception as error:  # its text may quote the request
             log.error("internal error at a gate", server=self.name, error=type(error).__name__)
             raise
         finally:
             del self.running[task]
-            if request.protocol in self._transports:
-                self._idle[request.protocol] = None
+            self.open_connections.mark_idle(request.protocol)
 
 
 class Gates:
@@ -111,12 +104,12 @@ class Gates:
         for address, connection in watcher.connections.by_address.items():
             adapter, name = connection.adapter, connection.traits.name
             if isinstance(adapter, HttpAdapter) and (where := adapter.settings.gate):
-                upstream = Upstream(address, adapter, watcher.gates.get(name) or GateTally())
+                upstream = Upstream(address, adapter, Examiner(adapter), watcher.gates.get(name) or GateTally())
                 wanted[where, None if where[1] else address] = where, upstream
         for key in self._gates.keys() - wanted.keys():
             self._gates[key].port.close()
             self._retired.append(self._gates.pop(key))
-        self._retired = [gate for gate in self._retired if not gate.is_unused]
+        self._retired = [gate for gate in self._retired if gate.open_connections]
         watcher.gates = {upstream.adapter.traits.name: upstream.tally for _, upstream in wanted.values()}
         for key, (where, upstream) in wanted.items():
             if gate := self._gates.get(key):
@@ -136,7 +129,7 @@ class Gates:
         if running := [task for gate in gates for task, is_work in gate.running.items() if is_work]:
             await asyncio.wait(running, timeout=GRACE_S)
         for gate in gates:
-            gate.drop_connections()
+            gate.open_connections.close_all()
         if cut := [task for gate in gates for task in gate.running]:
             await asyncio.wait(cut, timeout=1)
         await self._shared.session.close()

@@ -1,27 +1,29 @@
 """Handles one request at a gate: finds what it would load, waits for its turn, and retries a load that fails."""
 
 import re
-from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
 import aiohttp
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from vrammon.gate import forwarding
-from vrammon.gate.admission import Admission, Examination, WaitingRoom
+from vrammon.gate.admission import Admission, WaitingRoom
 from vrammon.gate.bodies import Bodies, Body, TooMuch
+from vrammon.gate.examinations import UNREADABLE, Examiner
+from vrammon.gate.stalls import StallWatch
 from vrammon.monitor.watcher import GateTally
-from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import cause_of
 from vrammon.servers.calls import Call
-from vrammon.servers.http_adapter import HttpAdapter, Refused
+from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.values.models import Use
 
 RETRY_AFTER_S = 10  # OpenAI's clients try again only if it is under two minutes.
 MAX_ERROR_BYTES = 64 * 1024  # A server says that a load failed well within this much of its reply.
-UNREADABLE = Use("")  # Stands for a request whose body could not be read.
+
+FRAMING_ERRORS = (web.RequestPayloadError, HttpProcessingError)
 
 
 class Shared(NamedTuple):
@@ -37,6 +39,7 @@ class Upstream(NamedTuple):
 
     address: str
     adapter: HttpAdapter
+    examiner: Examiner
     tally: GateTally
 
 
@@ -67,10 +70,20 @@ class RequestHandler:
             return await self._stream_through()
         except TooMuch as limit:
             return self._refusal(limit.status, str(limit))
-        except forwarding.UPSTREAM_ERRORS as error:
+        except (*FRAMING_ERRORS, *forwarding.UPSTREAM_ERRORS) as error:
+            # While a body streams to the server, aiohttp reports a fault in it as the server's.
+            if isinstance(self._request.content.exception(), FRAMING_ERRORS):
+                return self._refusal(400, "the chunks of the request's body are malformed")
             return self._refusal(502, f"{self._adapter.traits.name} did not answer: {cause_of(error)}")
         finally:
             self._admission.count()
+
+    def turn_away(self, reason: str) -> web.Response:
+        """Answers 503 without looking at the request, and closes the connection to make room for another."""
+        self._upstream.tally.outcomes["expired"] += 1
+        response = self._refusal(503, reason)
+        response.force_close()
+        return response
 
     async def _stream_through(self) -> web.StreamResponse:
         """Forwards a request that cannot load a model, without waiting for its body."""
@@ -100,8 +113,11 @@ class RequestHandler:
     async def _forward_in_turn(self, use: Use, body: Body) -> web.StreamResponse:
         """Forwards the request when the policy allows it, and once more if its load fails and more room is made."""
         admission = self._admission
-        examine = partial(self._examine, use)
-        with admission.demand(self._upstream.address, use) as ticket:
+        with (
+            admission.demand(self._upstream.address, use) as ticket,
+            self._upstream.examiner.for_request(use, self._request.headers) as examine,
+            StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting),
+        ):
             if refusal := await admission.wait_for_turn(ticket, examine):
                 return self._refusal(503, refusal)
             if forwarding.is_websocket(self._request):
@@ -117,21 +133,10 @@ class RequestHandler:
                     return await forwarding.relay(self._request, reply, error_text)
         raise AssertionError("the second try always answers")
 
-    async def _examine(self, use: Use, gpu_bytes: int) -> Examination:
-        if use is UNREADABLE:
-            return Examination(error="no model's name could be read in its body")
-        headers = forwarding.end_to_end(self._request.headers, "content-", "accept", "if-", "range", "sec-websocket-")
-        try:
-            load = await self._adapter.load_for(use, headers, gpu_bytes)
-        except Refused:  # The server can tell the client itself.
-            return Examination()
-        except CallError as error:
-            return Examination(error=str(error))
-        except Exception as error:  # Its text may quote the request or the reply.
-            return Examination(error=type(error).__name__)
-        if load and self._adapter.is_remote:
-            load = msgspec.structs.replace(load, device="remote")
-        return Examination(load)
+    def _is_anyone_waiting(self) -> bool:
+        """Whether a request at any gate, or a launch, is waiting for a GPU."""
+        room = self._shared.waiting_room
+        return room.waiting > 0 or any(gpu.waiting for gpu in room.watcher.status().gpus)
 
     async def _send(self, body: forwarding.Payload) -> aiohttp.ClientResponse:
         return await forwarding.send(self._shared.session, self._adapter.settings.url, self._request, body)

@@ -8,7 +8,7 @@ from vrammon.plumbing.log import Fault
 from vrammon.values.addresses import Address, address_text, is_loopback
 
 RETRY_S = 2.0
-BACKLOG = 1024
+BACKLOG = 4096  # Connections not yet accepted. This is the kernel's default limit, and it drops those beyond.
 
 
 class Port:
