@@ -171,8 +171,8 @@ def test_a_server_that_swaps_does_not_choose_between_models_that_the_user_has_ra
 @pytest.mark.parametrize(("size", "held_after_s"), [(14, 1), (2, 31)], ids=["for room", "for its own reasons"])
 def test_requests_cannot_keep_a_server_from_swapping_their_model_out(size, held_after_s):
     world = gated({"a": 14}, traits={"a": {"drops": "memory"}})
-    world.servers["a"].sizes["b"], serve = size, world._serve
-    world._serve = lambda ticket, server, name, work_s: name == "b" or serve(ticket, server, name, work_s)
+    world.servers["a"].sizes["b"], serve = size, world.servers["a"].serve
+    world.servers["a"].serve = lambda ticket: ticket.use.model == "b" or serve(ticket)
     swap = resident(world, "a").run(60).request("a", "b")
     later = ask(world.run(held_after_s), "a")
     assert world.run(1) and swap.forwarded_at and later.progress == ["Waiting for b, whose turn it is"]

@@ -115,7 +115,7 @@ def test_only_so_many_models_that_have_gone_are_remembered():
     for number in range(MOST_GONE + 20):
         world.servers["a"].sizes[f"model{number}"] = 30
         world.run(1).request("a", f"model{number}")
-    assert len(world.run(5)._policy._state.servers["a"].models) == MOST_GONE
+    assert len(world.run(5).daemon.policy._state.servers["a"].models) == MOST_GONE
 
 
 def test_a_load_that_is_thought_not_to_fit_says_so_once():

@@ -26,3 +26,12 @@ def resident(world, *names):
         ask(world, name)
         world.run(4)
     return world
+
+
+def household(*, visible=True, **options):
+    """Ollama, llama.cpp's router and ComfyUI behind gates. Its sizes suit one card of 24 GiB."""
+    world = World(visible=visible, **options)
+    world.add_ollama({"chat": 14, ("chat", "num_ctx=16384"): 15, "small": 6, "medium": 9})
+    world.add_llama({"coder": 16, "helper": 11})
+    world.add_comfyui({"render": (6, 18)})
+    return world.run(1)
