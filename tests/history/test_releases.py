@@ -1,0 +1,110 @@
+"""What each release stored opens whole.
+
+`samples/VERSION` holds files that the release's own daemon and `snapshot` command wrote, on simulated machines.
+Never edit or regenerate them. Add a folder for each new release.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from tests.support.product import quick
+from tests.support.standins import Lemonade
+from vrammon.history import formats
+from vrammon.values.saved import Saved, Sizes
+from vrammon.values.text import GIB, MIB
+
+SAMPLES = Path(__file__).with_name("samples")
+GPU = "0000:03:00.0"
+
+# For each GPU: its level, its available MiB, and its holders' MiB.
+LOST = ("unknown", None, {})
+SNAPSHOTS = {
+    "one-gpu-lost": {"0000:18:00.0": LOST, "0000:3b:00.0": ("ok", 11003, {}), "0000:af:00.0": ("critical", 204, {})},
+    "lost-card-beside-a-holder": {
+        "0000:3b:00.0": ("ok", 11003, {"python": 500}),
+        "0000:5e:00.0": LOST,
+        "0000:af:00.0": ("critical", 204, {}),
+    },
+    "halo-one-model": {"0000:c5:00.0": ("ok", 80 * 1024, {"llama-server": 24671})},
+    "halo-with-3090": {"0000:65:00.0": ("ok", 24125, {}), "0000:c6:00.0": ("ok", 112537, {})},
+    "arc-b580": {GPU: ("critical", 855, {})},
+}
+
+
+def samples(pattern):
+    return [pytest.param(path, id=str(path.relative_to(SAMPLES))) for path in sorted(SAMPLES.glob(pattern))]
+
+
+def as_json(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def only_what_was_stored(opened, stored):
+    """Drops the fields that were added after a release, so that the rest can be compared."""
+    if isinstance(stored, dict):
+        return {name: only_what_was_stored(opened[name], stored[name]) for name in stored if name != "format"}
+    if isinstance(stored, list):
+        return [only_what_was_stored(*pair) for pair in zip(opened, stored, strict=True)]
+    return opened
+
+
+def stored_lines(path):
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert {line.pop("format") for line in lines} == {1}
+    return lines
+
+
+@pytest.fixture
+def state_of(folder):
+    """Copies a release's files to the state directory, since a file that is thought damaged would be moved."""
+    return lambda release: shutil.copytree(SAMPLES / release / "state", folder / "state/vrammon")
+
+
+@pytest.mark.parametrize("path", samples("*/state/*.jsonl"))
+def test_every_field_of_every_event_is_read(path):
+    stored = stored_lines(path)
+    opened = as_json(formats.read_log(path.parent, path.name))
+    assert only_what_was_stored(opened, stored) == stored
+
+
+@pytest.mark.parametrize("path", samples("*/state/*.json"))
+def test_every_field_of_a_record_is_read(path, state_of):
+    (stored,) = stored_lines(path)
+    shape = {"state.json": Saved, "sizes.json": Sizes}[path.name]
+    opened = as_json(formats.read_record(state_of(path.parents[1].name), shape))
+    assert only_what_was_stored(opened, stored) == stored
+
+
+@pytest.mark.parametrize(("release", "other_events"), [("0.1.0", []), ("0.2.0", ["critical", "ok", "server_down"])])
+def test_the_history_command_shows_everything(product, state_of, release, other_events):
+    state_of(release)
+    shown = product.json("history", "--all")
+    freed = {receipt["model"]: receipt["freed_bytes"] for receipt in shown["receipts"]}
+    assert freed == {"qwen3:8b": 6 * GIB, "Qwen/Qwen3-4B": 10 * GIB}
+    assert [event["event"] for event in shown["events"]] == other_events
+
+
+def test_a_daemon_goes_on_with_the_pins_and_sizes_of_0_2_0(product, card, standins, state_of):
+    state = state_of("0.2.0")
+    server = standins.start(Lemonade, card)
+    server.load("embed", 1)
+    daemon = product.start(quick(servers=[server.entry()]))
+    daemon.wait_for_models(1)
+    assert daemon.gpu()["models"][0]["reason"] == "pinned by hand"
+    assert daemon.stop() == 0
+    sizes = {size.model: size.bytes for size in formats.read_record(state, Sizes).sizes}
+    assert sizes["qwen3:8b"] == {GPU: 6 * GIB}
+
+
+@pytest.mark.parametrize("path", samples("*/snapshots/*.json"))
+def test_a_snapshot_gives_its_figures_and_holders(product, path):
+    found = {}
+    for gpu in product.json("status", "--snapshot", path)["gpus"]:
+        available = None if gpu["available"] is None else gpu["available"] // MIB
+        holders = {holder["name"]: holder["bytes"] // MIB for holder in gpu["holders"]}
+        found[gpu["id"]] = gpu["level"], available, holders
+    assert found == SNAPSHOTS[path.stem]
