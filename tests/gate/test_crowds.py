@@ -11,6 +11,7 @@ from tests.support.standins import Lemonade, Ollama
 from tests.support.waiting import soon
 from vrammon.gate import connections, examinations, gates
 from vrammon.gate.examinations import Examiner
+from vrammon.gate.pacing import CROWD, Pacer
 from vrammon.values.models import Load, Use
 
 
@@ -104,7 +105,7 @@ async def examine_once(examiner, model):
 
 async def test_only_a_few_probes_run_at_once():
     adapter = SlowAdapter()
-    examiner = Examiner(adapter)
+    examiner = Examiner(adapter, Pacer([]))
     names = [str(number) for number in range(50)]
     requests = asyncio.gather(*(examine_once(examiner, name) for name in names))
     await soon(lambda: adapter.asked)
@@ -115,7 +116,7 @@ async def test_only_a_few_probes_run_at_once():
 
 async def test_a_client_that_hangs_up_does_not_end_a_shared_examination():
     adapter = SlowAdapter()
-    examiner = Examiner(adapter)
+    examiner = Examiner(adapter, Pacer([]))
     first, second = (asyncio.create_task(examine_once(examiner, "m")) for _ in range(2))
     await soon(lambda: adapter.asked)
     first.cancel()
@@ -128,7 +129,7 @@ async def test_a_client_that_hangs_up_does_not_end_a_shared_examination():
 async def test_an_answer_is_not_used_twice_for_one_request_nor_once_it_is_old(monkeypatch):
     adapter = SlowAdapter()
     adapter.may_answer.set()
-    examiner = Examiner(adapter)
+    examiner = Examiner(adapter, Pacer([]))
     with examiner.for_request(Use("m"), CIMultiDict()) as examine:
         await examine(0)
         await examine(0)
@@ -140,7 +141,24 @@ async def test_an_answer_is_not_used_twice_for_one_request_nor_once_it_is_old(mo
 
 async def test_an_examination_that_takes_too_long_ends_with_a_cause(monkeypatch):
     monkeypatch.setattr(examinations, "PATIENCE_S", 0.01)
-    assert await examine_once(Examiner(SlowAdapter()), "m") == (None, "no answer in 0.01 s")
+    assert await examine_once(Examiner(SlowAdapter(), Pacer([])), "m") == (None, "no answer in 0.01 s")
+
+
+@pytest.mark.parametrize(("undecided", "most"), [(0, 50), (CROWD, 1)])
+async def test_only_a_crowd_proceeds_one_request_to_a_turn_of_the_loop(undecided, most):
+    pacer = Pacer(range(undecided))
+    proceeded = Counter()
+    turn = 0
+
+    async def request():
+        await pacer.pace()
+        proceeded[turn] += 1
+
+    requests = asyncio.gather(*(request() for _ in range(50)))
+    while not requests.done():
+        turn += 1
+        await asyncio.sleep(0)
+    assert max(proceeded.values()) == most
 
 
 async def test_every_request_of_a_burst_past_the_limit_gets_a_status(rig, idle, server, monkeypatch):

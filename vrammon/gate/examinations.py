@@ -12,6 +12,7 @@ from multidict import MultiMapping
 
 from vrammon.gate import forwarding
 from vrammon.gate.admission import Examination, Examine
+from vrammon.gate.pacing import Pacer
 from vrammon.plumbing.errors import CallError
 from vrammon.servers.calls import Headers
 from vrammon.servers.http_adapter import HttpAdapter, Refused
@@ -47,7 +48,8 @@ class _Probe:
 class Examiner:
     """Examines the requests for one server."""
 
-    def __init__(self, adapter: HttpAdapter) -> None:
+    def __init__(self, adapter: HttpAdapter, pacer: Pacer) -> None:
+        self._pacer = pacer
         self._adapter = adapter
         self._slots = asyncio.Semaphore(MAX_PROBES)
         self._probes: dict[Hashable, _Probe] = {}
@@ -70,6 +72,7 @@ class Examiner:
             probe.requests += 1
             joined.append((key, probe))
             examination, _ = await asyncio.shield(probe.task)  # A client that hangs up must not end it for others.
+            await self._pacer.pace()
             return examination
 
         try:

@@ -14,6 +14,7 @@ from vrammon.gate.bodies import CHUNK_BYTES, Bodies
 from vrammon.gate.connections import Connection, OpenConnections
 from vrammon.gate.examinations import Examiner
 from vrammon.gate.handler import RequestHandler, Shared, Upstream
+from vrammon.gate.pacing import Pacer
 from vrammon.monitor.watcher import GateTally, Watcher
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.ports import Port
@@ -92,7 +93,8 @@ class Gate(web.Server):
 class Gates:
     def __init__(self, watcher: Watcher, state_dir: Path) -> None:
         self._watcher = watcher
-        self._shared = Shared(WaitingRoom(watcher), Bodies(state_dir), forwarding.new_session())
+        room = WaitingRoom(watcher)
+        self._shared = Shared(room, Pacer(room.undecided), Bodies(state_dir), forwarding.new_session())
         self._gates: dict[object, Gate] = {}
         self._retired: list[Gate] = []  # they serve their open connections
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -104,7 +106,9 @@ class Gates:
         for address, connection in watcher.connections.by_address.items():
             adapter, name = connection.adapter, connection.traits.name
             if isinstance(adapter, HttpAdapter) and (where := adapter.settings.gate):
-                upstream = Upstream(address, adapter, Examiner(adapter), watcher.gates.get(name) or GateTally())
+                upstream = Upstream(
+                    address, adapter, Examiner(adapter, self._shared.pacer), watcher.gates.get(name) or GateTally()
+                )
                 wanted[where, None if where[1] else address] = where, upstream
         for key in self._gates.keys() - wanted.keys():
             self._gates[key].port.close()

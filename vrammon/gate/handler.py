@@ -13,6 +13,7 @@ from vrammon.gate import forwarding
 from vrammon.gate.admission import Admission, WaitingRoom
 from vrammon.gate.bodies import Bodies, Body, TooMuch
 from vrammon.gate.examinations import UNREADABLE, Examiner
+from vrammon.gate.pacing import Pacer
 from vrammon.gate.stalls import StallWatch
 from vrammon.monitor.watcher import GateTally
 from vrammon.plumbing.http import cause_of
@@ -30,6 +31,7 @@ class Shared(NamedTuple):
     """What all the gates have in common."""
 
     waiting_room: WaitingRoom
+    pacer: Pacer
     bodies: Bodies
     session: aiohttp.ClientSession
 
@@ -113,12 +115,14 @@ class RequestHandler:
     async def _forward_in_turn(self, use: Use, body: Body) -> web.StreamResponse:
         """Forwards the request when the policy allows it, and once more if its load fails and more room is made."""
         admission = self._admission
+        await self._shared.pacer.pace()
         with (
             admission.demand(self._upstream.address, use) as ticket,
             self._upstream.examiner.for_request(use, self._request.headers) as examine,
             StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting),
         ):
             if refusal := await admission.wait_for_turn(ticket, examine):
+                await self._shared.pacer.pace()
                 return self._refusal(503, refusal)
             if forwarding.is_websocket(self._request):
                 return await self._forward(None)
