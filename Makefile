@@ -30,7 +30,7 @@ LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 
 RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
 
 .PHONY: run demo setup install install-program install-service uninstall deb \
-	test $(SHIPPING_TESTS) test-oldest test-gpu lint bench lock
+	test $(SHIPPING_TESTS) test-oldest test-gpu lint bench trial lock
 
 run: .venv/.runtime
 	@exec $(BIN)/vrammon run $(ARGS)
@@ -103,6 +103,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m tests.bench $(ARGS)
+
+trial: .venv/.dev
+	@exec $(BIN)/python -m tests.softgpu.trial $(ARGS)
 
 lock:
 	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \

@@ -33,6 +33,7 @@ class LoadLog:
 
     def __init__(self, path):
         self.path = path
+        path.touch()
         self._loads = []
         self._position = 0
         self._lock = threading.Lock()
@@ -47,12 +48,22 @@ class LoadLog:
                     self._read(line.decode(errors="replace"))
             return list(self._loads)
 
+    def server_stopped(self):
+        self.loads()
+        with self._lock:
+            self._end_unfinished("abandoned")
+
     def _read(self, line):
         raise NotImplementedError
 
     def _begin(self, model):
         self._loads.append(Load(self.server, model))
         return self._loads[-1]
+
+    def _end_unfinished(self, outcome, model=None):
+        for load in self._loads:
+            if load.outcome == "loading" and model in (None, load.model):
+                load.outcome = outcome
 
     def _follow(self, load, line):
         if load.outcome != "loading":
@@ -74,7 +85,7 @@ class OllamaLog(LoadLog):
 
     server = "ollama"
     STARTED = re.compile(r'msg="starting runner".* --model \S*/(sha256-\w+)')
-    CONTEXT = re.compile(r"KvSize:(\d+)")
+    CONTEXT = re.compile(r"KvSize:([1-9]\d*)")
     SUCCEEDED = re.compile(r"llama runner started")
     FAILED = re.compile(r'msg="(Load failed|error loading llama server)"')
 
@@ -84,11 +95,10 @@ class OllamaLog(LoadLog):
 
     def _read(self, line):
         if match := self.STARTED.search(line):
-            if self._loads and self._loads[-1].outcome == "loading":
-                self._loads[-1].outcome = "abandoned"
+            self._end_unfinished("abandoned")
             self._begin(self._models_by_blob.get(match[1], match[1]))
         elif "client connection closed before server finished loading" in line:
-            self._loads[-1].outcome = "abandoned"
+            self._end_unfinished("abandoned")
         elif self._loads:
             self._follow(self._loads[-1], line)
 
@@ -101,17 +111,28 @@ class RouterLog(LoadLog):
     FROM_CHILD = re.compile(r"\[ *(\d+)\]")
     CONTEXT = re.compile(r"llama_context: n_ctx += (\d+)")
     SUCCEEDED = re.compile(r"initializing slots")
-    FAILED = re.compile(r"exiting due to model loading error|failed to reload model")
+    FAILED = re.compile(r"failed to reload model")
+    EXITED = re.compile(r"instance name=(\S+) exited with status (-?\d+)")
 
     def __init__(self, path):
         super().__init__(path)
         self._by_port = {}
 
+    def child_died(self, living_ports):
+        """Marks as failed each unfinished load whose child is not among the living."""
+        with self._lock:
+            for port, load in self._by_port.items():
+                if load.outcome == "loading" and port not in living_ports:
+                    load.outcome = "failed"
+
     def _read(self, line):
         if match := self.STARTED.search(line):
             self._by_port[match[2]] = self._begin(match[1])
+        elif match := self.EXITED.search(line):
+            # The last lines of a child that fails are often lost, so the router's own line decides.
+            self._end_unfinished("abandoned" if match[2] == "0" else "failed", model=match[1])
         elif (match := self.FROM_CHILD.match(line)) and match[1] in self._by_port:
             port = match[1]
-            if "exiting sleeping state" in line:
+            if "server is exiting sleeping state" in line:
                 self._by_port[port] = self._begin(self._by_port[port].model)
             self._follow(self._by_port[port], line)

@@ -47,6 +47,7 @@ class Machine:
         self.llama = Llama(folder, self.models, environment)
         self.servers = {"ollama": self.ollama, "llama": self.llama}
         self.product = Product(folder, folder / "root")
+        self.product.configure(self._own_settings(servers=[]))
         self.daemon = None
         self.most_ram = MOST_RAM
         self.killed_for_ram = []
@@ -93,11 +94,7 @@ class Machine:
         self.stop_daemon()
         started = [server for server in self.servers.values() if server.process]
         entries = [self._entry(server, gated) for server in started]
-        defaults = {
-            "state_dir": str(self.folder / "state"),
-            "control_socket": str(self.folder / "control"),
-            "servers": [*entries, *more_servers],
-        }
+        defaults = self._own_settings([*entries, *more_servers])
         self.daemon = self.product.start(defaults | (settings or {}))
         eventually(lambda: all(each["up"] is not None for each in self.daemon.status()["servers"]))
         gates = {each["url"]: each["gate"] for each in self.daemon.status()["servers"]}
@@ -114,10 +111,18 @@ class Machine:
             server.gate = None
 
     def loads(self):
-        return [load for server in self.servers.values() if server.process for load in server.loads()]
+        return [load for server in self.servers.values() for load in server.loads()]
 
     def used_mib(self):
         return [size // MIB for size in self.pool.used()]
+
+    def _own_settings(self, servers):
+        """Returns the settings that keep vrammon away from the user's own servers, state and daemon."""
+        return {
+            "servers": servers,
+            "state_dir": str(self.folder / "state"),
+            "control_socket": str(self.folder / "control"),
+        }
 
     @staticmethod
     def _entry(server, gated):

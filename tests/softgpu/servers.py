@@ -7,11 +7,12 @@ import urllib.request
 from contextlib import ExitStack
 from dataclasses import dataclass
 from http.client import HTTPException
+from pathlib import Path
 
 from tests.softgpu.loads import Load, OllamaLog, RouterLog
 from tests.support.product import OPENER
 from tests.support.real_servers import RealOllama, RealRouter, serving
-from tests.support.waiting import eventually, free_port, program
+from tests.support.waiting import eventually, free_port, is_running, program
 
 # Seconds that a request may stay silent. When a child fails to load, llama.cpp's router often never answers.
 TIMEOUT_S = 90
@@ -53,6 +54,7 @@ class Server:
     def stop(self):
         """Kills the server and its runners."""
         self._running.close()
+        self.log.server_stopped()
 
     @property
     def is_running(self):
@@ -120,10 +122,10 @@ class Ollama(Server, RealOllama):
         return [name.removesuffix(":latest") for name in super().loaded()]
 
     def _generation(self, model, tokens, options):
-        # A request without these fields gets Ollama's defaults. Anything else is one of the model's options.
-        fields = {name: options.pop(name) for name in ("keep_alive",) if name in options}
-        body = {"model": model, "prompt": "hi", "raw": True, "options": {"num_predict": tokens} | options}
-        return "/api/generate", body | fields
+        body = {"model": model, "prompt": "hi", "raw": True}
+        if "keep_alive" in options:
+            body["keep_alive"] = options.pop("keep_alive")
+        return "/api/generate", body | {"options": {"num_predict": tokens} | options}
 
     def _request_unload(self, model):
         self.ask("/api/generate", {"model": model, "keep_alive": 0})
@@ -132,6 +134,7 @@ class Ollama(Server, RealOllama):
 class Llama(Server, RealRouter):
     def __init__(self, folder, models, environment):
         self._models = models
+        self._known_zombies = set()
         super().__init__("llama.cpp", RouterLog(folder / "llama.log"), environment)
 
     def start(self, *options, **variables):
@@ -140,11 +143,34 @@ class Llama(Server, RealRouter):
         argv += ["--offline", "--threads", 1, "--cache-ram", 0, "--log-verbosity", 4, *options]
         self._start([str(word) for word in argv], variables, "/models")
 
+    def loads(self):
+        loads = super().loads()
+        if self.is_running and any(load.outcome == "loading" for load in loads):
+            self._notice_dead_children()
+        return loads
+
+    def _notice_dead_children(self):
+        """The router often misses the end of a child that fails. It then logs nothing, and leaves a zombie."""
+        children = self.runners().keys()
+        zombies = {pid for pid in children if not is_running(pid)}
+        if zombies - self._known_zombies:
+            self._known_zombies |= zombies
+            self.log.child_died(living_ports={port_of(pid) for pid in children})
+
     def _generation(self, model, tokens, options):
         return "/completion", {"model": model, "prompt": "hi", "n_predict": tokens} | options
 
     def _request_unload(self, model):
         self.ask("/models/unload", {"model": model})
+
+
+def port_of(pid):
+    """Returns the port on the command line of a router's child, or None if the child has ended."""
+    try:
+        words = Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+        return words[words.index("--port") + 1]
+    except (OSError, ValueError):
+        return None
 
 
 def add_to_store(store, file):
