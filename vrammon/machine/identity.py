@@ -6,13 +6,12 @@ Command lines may hold secrets, so a `Process` has only a port and a file name f
 import os
 import pwd
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from ipaddress import ip_address
 from typing import NamedTuple
 
 from vrammon.machine.files import THIS_MACHINE, Files, whole_number
+from vrammon.machine.sockets import listening_sockets
 from vrammon.servers import KINDS
 from vrammon.servers.adapter import Program
 from vrammon.values.hardware import Process
@@ -25,7 +24,6 @@ POD = re.compile(r"pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){3}[-_]?[0-9a-f]{12})")
 UID = re.compile(r"^Uid:\s+([0-9]{1,10})", re.MULTILINE)
 BOOT_TIME = re.compile(r"^btime ([0-9]{1,10})$", re.MULTILINE)
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
-LISTENING = "0A"
 
 
 class Listener(NamedTuple):
@@ -65,17 +63,7 @@ def uid_of(files: Files, pid: int) -> int | None:
 
 def listeners(files: Files) -> dict[str, Listener]:
     """Every listening TCP socket, by what a descriptor's link calls it."""
-    tables = "\n".join(files.text(f"proc/net/{table}") or "" for table in ("tcp", "tcp6"))
-    found = {}
-    for row in map(str.split, tables.splitlines()):
-        address = (
-            len(row) > 9 and row[3] == LISTENING and re.fullmatch("([0-9A-F]{8}|[0-9A-F]{32}):([0-9A-F]{4})", row[1])
-        )
-        if address:
-            words = (int(word, 16).to_bytes(4, sys.byteorder) for word in re.findall(".{8}", address[1]))
-            host = str(ip_address(b"".join(words)))
-            found[f"socket:[{row[9]}]"] = Listener(int(address[2], 16), host, whole_number(row[7]) or 0)
-    return found
+    return {each.link: Listener(each.local[1], each.local[0], each.uid) for each in listening_sockets(files)}
 
 
 class Identities:
