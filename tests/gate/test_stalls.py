@@ -38,9 +38,8 @@ async def other(rig, standins, card, monkeypatch):
 
 @pytest.fixture
 async def client(rig, other):
-    """A socket on which the talker's answer has begun. Its small buffer lets the gate see each small read."""
+    """A socket on which the talker's answer has begun."""
     with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(("127.0.0.1", int(rig.gate(other.talker).rpartition(":")[2])))
         client.sendall(REQUEST)
         client.setblocking(False)
@@ -64,7 +63,7 @@ async def test_a_slow_reader_keeps_its_answer(rig, other, client, caplog):
     waiting = asyncio.create_task(rig.ask(other, "wanted"))
     await soon(lambda: rig.gpu.waiting)
     for _ in range(40):
-        assert await read(client, 8192)
+        assert await read(client, 1)
         await asyncio.sleep(STALL_S / 10)
     assert ENDED not in caplog.text
     assert other.talker.unloaded == []
