@@ -1,1 +1,1 @@
-"""HTTP in front of a server. It forwards; the server's file says which requests load, and the policy says when."""
+"""An HTTP proxy in front of each server. The server's file says which requests load, and the policy says when."""

@@ -1,11 +1,11 @@
-"""The body of a request that may have to wait. A large one waits in an unlinked file, since RAM may be short."""
+"""Keeps the body of a request that may have to wait. A large one waits in an unlinked file, since RAM may be short."""
 
 import asyncio
 import mmap
 import os
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -18,37 +18,45 @@ from vrammon.plumbing.threads import off_loop
 from vrammon.servers.calls import WantedFields
 from vrammon.values.text import GIB, MIB
 
-MAX_BODY_BYTES, MAX_TOTAL_BYTES = 128 * MIB, GIB
-IN_RAM_BYTES, IN_RAM_TOTAL_BYTES = MIB, 4 * MIB
-CHUNK_BYTES = 64 * 1024
-UPLOAD_PATIENCE_S = 60.0
+MAX_BODY_BYTES = 128 * MIB  # This holds a chat with many images, or hours of compressed speech.
+MAX_TOTAL_BYTES = GIB  # Of all bodies together, so that waiting requests cannot fill the disk.
+IN_RAM_BYTES = MIB  # Most prompts are smaller, and never touch the disk.
+IN_RAM_TOTAL_BYTES = 4 * MIB  # Of all bodies together. Beyond it, small bodies go to files too.
+CHUNK_BYTES = 64 * 1024  # Of one read. It is small, because many uploads add up.
+UPLOAD_PATIENCE_S = 60.0  # A client that pauses for longer loses its share of the limits.
 
 T = TypeVar("T")
 
 
-class TooMuch(Exception):
+class LimitExceeded(Exception):
+    """A body is too large, alone or with the others. `status` is the HTTP status for its client."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-class Bodies:
-    """What all the gates' bodies may take together."""
+class BodyStore:
+    """Counts the bytes that the bodies at all the gates take together."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.total, self.in_ram = folder, 0, 0
-        self._turn = asyncio.Lock()
+        self.folder = folder
+        self.claimed_bytes = 0
+        self.bytes_in_ram = 0
         self.fault = Fault(
             "cannot keep a request's body; it passes without room being made", "bodies can be kept again"
         )
+        self._lock = asyncio.Lock()
 
     async def off_loop(self, call: Callable[..., T], *arguments: Any) -> T:
-        """One at a time: each thread keeps memory of its own, and a mapped file counts as resident."""
-        async with self._turn:
+        """Runs a blocking call in a thread."""
+        # Calls run one at a time, because each thread keeps memory of its own and a mapped file counts as resident.
+        async with self._lock:
             return await off_loop(call)(*arguments)
 
     @contextmanager
-    def of(self, request: web.BaseRequest) -> Iterator["Body"]:
+    def open(self, request: web.BaseRequest) -> Iterator["Body"]:
+        """Yields the request's body, still unread. Raises LimitExceeded if its declared length is too large."""
         body = Body(self, request)
         try:
             body.claim(request.content_length or 0)
@@ -58,86 +66,118 @@ class Bodies:
 
 
 class Body:
-    def __init__(self, bodies: Bodies, request: web.BaseRequest) -> None:
-        self._bodies, self._request = bodies, request
-        self._claimed = self._on_disk = 0
+    """The body of one request. Its start may be in a file, and what follows is in RAM."""
+
+    def __init__(self, store: BodyStore, request: web.BaseRequest) -> None:
+        self._store = store
+        self._request = request
+        self._claimed_bytes = 0
         self._file: IO[bytes] | None = None
-        self._tail = bytearray()  # what is not in the file
-        self.is_whole = False
-
-    def claim(self, size: int) -> None:
-        if size > MAX_BODY_BYTES:
-            raise TooMuch(413, f"a request that names a model may have {MAX_BODY_BYTES // MIB} MiB at most")
-        if size > self._claimed:
-            if self._bodies.total + size - self._claimed > MAX_TOTAL_BYTES:
-                raise TooMuch(503, f"the requests at the gates have {MAX_TOTAL_BYTES // GIB} GiB together, the most")
-            self._bodies.total, self._claimed = self._bodies.total + size - self._claimed, size
-
-    async def read(self) -> None:
-        content, bodies = self._request.content, self._bodies
-        while not content.at_eof():
-            async with asyncio.timeout(UPLOAD_PATIENCE_S):
-                chunk = await content.readany()
-            self.claim(self._on_disk + len(self._tail) + len(chunk))
-            self._tail += chunk
-            bodies.in_ram, chunk = bodies.in_ram + len(chunk), b""
-            if self._file or self._claimed > IN_RAM_BYTES or bodies.in_ram > IN_RAM_TOTAL_BYTES:
-                try:
-                    await bodies.off_loop(self._write_out, self._tail)
-                except OSError as error:
-                    return bodies.fault.report(f"{bodies.folder}: {error.strerror}")
-                bodies.fault.report(None)
-                self._on_disk, bodies.in_ram = self._on_disk + len(self._tail), bodies.in_ram - len(self._tail)
-                self._tail = bytearray()
-        self.is_whole = True
-        return None
-
-    async def fields(self, wanted: WantedFields) -> Fields | None:
-        if not self.is_whole:
-            return None
-        if self._file or "Content-Encoding" in self._request.headers:
-            return await self._bodies.off_loop(self._fields_off_the_loop, wanted)
-        return read_fields(self._tail, self._request.headers.get("Content-Type", ""), wanted)
+        self._bytes_in_file = 0
+        self._buffer = bytearray()
+        self._is_whole = False
 
     @property
     def is_empty(self) -> bool:
-        return not self._claimed
+        return self._claimed_bytes == 0
+
+    def claim(self, size: int) -> None:
+        """Raises the body's share of the limits to `size` bytes, or raises LimitExceeded."""
+        if size > MAX_BODY_BYTES:
+            raise LimitExceeded(413, f"a request that names a model may have {MAX_BODY_BYTES // MIB} MiB at most")
+        growth = size - self._claimed_bytes
+        if growth <= 0:
+            return
+        if self._store.claimed_bytes + growth > MAX_TOTAL_BYTES:
+            raise LimitExceeded(503, f"the requests at the gates have {MAX_TOTAL_BYTES // GIB} GiB together, the most")
+        self._store.claimed_bytes += growth
+        self._claimed_bytes = size
+
+    async def read(self) -> None:
+        """Reads the body from the client. If the disk fails, the rest is left unread, to be streamed later."""
+        while not self._request.content.at_eof():
+            await self._read_chunk()
+            if self._belongs_in_file():
+                try:
+                    await self._move_buffer_to_file()
+                except OSError as error:
+                    self._store.fault.report(f"{self._store.folder}: {error.strerror}")
+                    return
+                self._store.fault.report(None)
+        self._is_whole = True
+
+    async def fields(self, wanted: WantedFields) -> Fields | None:
+        """Returns the wanted top-level fields, or None if the body cannot be read."""
+        if not self._is_whole:
+            return None
+        if self._file or "Content-Encoding" in self._request.headers:
+            return await self._store.off_loop(self._read_fields, wanted)
+        return self._read_fields(wanted)
 
     def to_send(self) -> bytes | AsyncIterator[bytes] | None:
-        """As often as it is needed, if it is whole."""
-        return self._chunks() if self._file or not self.is_whole else bytes(self._tail) or None
+        """Returns the body for the server. A body that was read whole can be sent more than once."""
+        if self._file or not self._is_whole:
+            return self._chunks()
+        return bytes(self._buffer) or None
 
     def close(self) -> None:
-        self._bodies.total, self._bodies.in_ram = (
-            self._bodies.total - self._claimed,
-            self._bodies.in_ram - len(self._tail),
-        )
-        self._claimed, self._tail = 0, bytearray()
+        """Frees the body's memory and file, and its share of the limits."""
+        self._store.claimed_bytes -= self._claimed_bytes
+        self._claimed_bytes = 0
+        self._clear_buffer()
         if self._file:
             self._file.close()
 
-    def _write_out(self, data: bytearray) -> None:
+    async def _read_chunk(self) -> None:
+        async with asyncio.timeout(UPLOAD_PATIENCE_S):
+            chunk = await self._request.content.readany()
+        self.claim(self._bytes_in_file + len(self._buffer) + len(chunk))
+        self._buffer += chunk
+        self._store.bytes_in_ram += len(chunk)
+
+    def _belongs_in_file(self) -> bool:
+        if self._file or self._claimed_bytes > IN_RAM_BYTES:
+            return True
+        return self._store.bytes_in_ram > IN_RAM_TOTAL_BYTES
+
+    async def _move_buffer_to_file(self) -> None:
+        await self._store.off_loop(self._append_to_file, self._buffer)
+        self._bytes_in_file += len(self._buffer)
+        self._clear_buffer()
+
+    def _clear_buffer(self) -> None:
+        self._store.bytes_in_ram -= len(self._buffer)
+        self._buffer = bytearray()  # A thread may still be using the old one.
+
+    def _append_to_file(self, data: bytearray) -> None:
         if self._file is None:
-            self._bodies.folder.mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self._bodies.folder, buffering=0)  # noqa: SIM115
+            self._store.folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=self._store.folder, buffering=0)  # noqa: SIM115
         rest = memoryview(data)
         while rest:
-            rest = rest[self._file.write(rest) :]
+            written = self._file.write(rest)
+            rest = rest[written:]
 
-    def _fields_off_the_loop(self, wanted: WantedFields) -> Fields | None:
+    def _read_fields(self, wanted: WantedFields) -> Fields | None:
         headers = self._request.headers
-        with suppress(OSError, ValueError):
-            data: Buffer = mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ) if self._file else self._tail
-            data = decompress(data, headers.get("Content-Encoding", ""))
-            return read_fields(data, headers.get("Content-Type", ""), wanted)
-        return None
+        try:
+            data = decompress(self._contents(), headers.get("Content-Encoding", ""))
+        except (OSError, ValueError):
+            return None
+        return read_fields(data, headers.get("Content-Type", ""), wanted)
+
+    def _contents(self) -> Buffer:
+        """Returns a whole body without copying it."""
+        if self._file:
+            return mmap.mmap(self._file.fileno(), 0, prot=mmap.PROT_READ)
+        return self._buffer
 
     async def _chunks(self) -> AsyncIterator[bytes]:
-        for offset in range(0, self._on_disk, CHUNK_BYTES) if self._file else ():
-            assert self._file
-            yield await self._bodies.off_loop(
-                os.pread, self._file.fileno(), min(CHUNK_BYTES, self._on_disk - offset), offset
-            )
-        yield bytes(self._tail)
+        """Yields what is in the file, then what is in RAM, and then what the client has yet to send."""
+        if self._file:
+            for offset in range(0, self._bytes_in_file, CHUNK_BYTES):
+                size = min(CHUNK_BYTES, self._bytes_in_file - offset)
+                yield await self._store.off_loop(os.pread, self._file.fileno(), size, offset)
+        yield bytes(self._buffer)
         async for chunk in self._request.content.iter_any():
             yield chunk

@@ -4,13 +4,13 @@ import asyncio
 import logging
 import resource
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiohttp import web
 
 from vrammon.gate import forwarding
 from vrammon.gate.admission import WaitingRoom
-from vrammon.gate.bodies import CHUNK_BYTES, Bodies
+from vrammon.gate.bodies import CHUNK_BYTES, BodyStore
 from vrammon.gate.connections import Connection, OpenConnections
 from vrammon.gate.examinations import Examiner
 from vrammon.gate.handler import RequestHandler, Shared, Upstream
@@ -19,23 +19,30 @@ from vrammon.monitor.watcher import GateTally, Watcher
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.ports import Port
 from vrammon.servers.http_adapter import HttpAdapter
+from vrammon.values.addresses import Address
 
-GRACE_S = 10.0
+GRACE_S = 10.0  # At a stop, running answers have this long to end.
+CLEANUP_S = 1.0  # Then their handlers have this long to notice that the connections have closed.
 MAX_REQUESTS = 1024  # In progress at one gate. Each takes memory, and a connection to the server.
-DESCRIPTORS = 65536  # each connection may need three, and the usual limit would blind the daemon
-LINGER_S = 2.0  # a refused upload is read for this long, so that its sender gets to see the refusal
+DESCRIPTORS = 65536  # Each request may need three. At the usual limit the daemon could not read a GPU's files.
+LINGER_S = 2.0  # A refused upload is read for this long, so that its sender gets to see the refusal.
 
-QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quote the request
+QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quote the request.
 
 
 class Gate(web.Server):
+    """The HTTP server at one address, in front of one inference server."""
+
     def __init__(self, shared: Shared, upstream: Upstream) -> None:
         super().__init__(self._handle, handler_cancellation=True)
-        self._shared, self.upstream = shared, upstream
-        self.running: dict[asyncio.Task[Any], bool] = {}  # with whether it is worth waiting for
+        self._shared = shared
+        self.upstream = upstream
+        self.running: dict[asyncio.Task[Any], bool] = {}  # Each request's task, and whether a stop waits for it.
         self.open_connections = OpenConnections()
-        failing = "cannot open a gate; still watching, and trying again"
-        self.port = Port(self, Fault(failing, "the gate's port is free now", server=self.name), self.publish)
+        fault = Fault(
+            "cannot open a gate; still watching, and trying again", "the gate's port is free now", server=self.name
+        )
+        self.port = Port(self, fault, self.publish)
 
     def __call__(self) -> Connection:
         """Makes the protocol for a new connection."""
@@ -56,16 +63,17 @@ class Gate(web.Server):
         return self.upstream.adapter.traits.name
 
     def publish(self) -> None:
-        tally, watcher = self.upstream.tally, self._shared.waiting_room.watcher
-        has_changed, tally.cause = tally.url != self.port.url, self.port.fault.cause
-        if has_changed:
+        """Copies the state of the port to the server's status, and announces a change."""
+        tally = self.upstream.tally
+        tally.cause = self.port.fault.cause
+        if tally.url != self.port.url:
             tally.url = self.port.url
             log.info("gate is open" if tally.url else "gate is closed", server=self.name, gate=tally.url)
-            watcher.announce_servers()
+            self._shared.waiting_room.watcher.announce_servers()
 
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
-        transport.max_size = CHUNK_BYTES  # type: ignore[attr-defined]  # of one read; many uploads add up
+        transport.max_size = CHUNK_BYTES  # type: ignore[attr-defined]
         self.open_connections.add(handler, transport)
 
     def connection_lost(self, handler: Any, exc: BaseException | None = None) -> None:
@@ -74,15 +82,16 @@ class Gate(web.Server):
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         task = asyncio.current_task()
-        handler = RequestHandler(self._shared, self.upstream, request)
         assert task
+        handler = RequestHandler(self._shared, self.upstream, request)
+        # A status socket, such as ComfyUI's, never ends by itself.
         self.running[task] = handler.may_load or not forwarding.is_websocket(request)
         self.open_connections.mark_busy(request.protocol)
         try:
             if len(self.running) > MAX_REQUESTS:
                 return handler.turn_away(f"{MAX_REQUESTS} requests are in progress at this gate already")
             return await handler.handle(on_loopback=self.port.on_loopback)
-        except Exception as error:  # its text may quote the request
+        except Exception as error:  # Its text may quote the request.
             log.error("internal error at a gate", server=self.name, error=type(error).__name__)
             raise
         finally:
@@ -90,50 +99,74 @@ class Gate(web.Server):
             self.open_connections.mark_idle(request.protocol)
 
 
+class GateKey(NamedTuple):
+    """What identifies a gate across reloads."""
+
+    address: Address
+    server_address: str | None  # Given only with port 0, which several gates may have.
+
+
 class Gates:
+    """Keeps a gate open for each server that has one configured."""
+
     def __init__(self, watcher: Watcher, state_dir: Path) -> None:
         self._watcher = watcher
         room = WaitingRoom(watcher)
-        self._shared = Shared(room, Pacer(room.undecided), Bodies(state_dir), forwarding.new_session())
-        self._gates: dict[object, Gate] = {}
-        self._retired: list[Gate] = []  # they serve their open connections
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, DESCRIPTORS)), hard))
+        self._shared = Shared(room, Pacer(room.undecided), BodyStore(state_dir), forwarding.new_session())
+        self._gates: dict[GateKey, Gate] = {}
+        self._retired: list[Gate] = []  # These no longer listen, but still serve their open connections.
+        _raise_descriptor_limit()
 
     async def configure(self) -> None:
-        """After the watcher has been."""
-        watcher, wanted = self._watcher, {}
-        for address, connection in watcher.connections.by_address.items():
-            adapter, name = connection.adapter, connection.traits.name
-            if isinstance(adapter, HttpAdapter) and (where := adapter.settings.gate):
-                upstream = Upstream(
-                    address, adapter, Examiner(adapter, self._shared.pacer), watcher.gates.get(name) or GateTally()
-                )
-                wanted[where, None if where[1] else address] = where, upstream
+        """Opens and closes gates to match the watcher's servers. Call it after the watcher is configured."""
+        wanted = self._wanted_gates()
         for key in self._gates.keys() - wanted.keys():
-            self._gates[key].port.close()
-            self._retired.append(self._gates.pop(key))
+            gate = self._gates.pop(key)
+            gate.port.close()
+            self._retired.append(gate)
         self._retired = [gate for gate in self._retired if gate.open_connections]
-        watcher.gates = {upstream.adapter.traits.name: upstream.tally for _, upstream in wanted.values()}
-        for key, (where, upstream) in wanted.items():
-            if gate := self._gates.get(key):
-                gate.upstream = upstream
-                gate.publish()
+        self._watcher.gates = {upstream.adapter.traits.name: upstream.tally for upstream in wanted.values()}
+        for key, upstream in wanted.items():
+            if key in self._gates:
+                self._gates[key].upstream = upstream
+                self._gates[key].publish()
             else:
-                gate = self._gates[key] = Gate(self._shared, upstream)
-                await gate.port.open(where)
-        watcher.announce_servers()
+                self._gates[key] = Gate(self._shared, upstream)
+                await self._gates[key].port.open(key.address)
+        self._watcher.announce_servers()
 
     async def stop(self) -> None:
-        """Waiting requests are refused, and running ones are given time to end."""
+        """Refuses the waiting requests, gives the running ones time to end, and closes every connection."""
         gates = [*self._gates.values(), *self._retired]
         for gate in gates:
             gate.port.close()
         self._shared.waiting_room.close()
-        if running := [task for gate in gates for task, is_work in gate.running.items() if is_work]:
-            await asyncio.wait(running, timeout=GRACE_S)
+        answering = [task for gate in gates for task, is_awaited in gate.running.items() if is_awaited]
+        if answering:
+            await asyncio.wait(answering, timeout=GRACE_S)
         for gate in gates:
             gate.open_connections.close_all()
-        if cut := [task for gate in gates for task in gate.running]:
-            await asyncio.wait(cut, timeout=1)
+        remaining = [task for gate in gates for task in gate.running]
+        if remaining:
+            await asyncio.wait(remaining, timeout=CLEANUP_S)
         await self._shared.session.close()
+
+    def _wanted_gates(self) -> dict[GateKey, Upstream]:
+        """Returns the gates of the current configuration. A server keeps its counts for as long as its name."""
+        wanted = {}
+        for server_address, connection in self._watcher.connections.by_address.items():
+            adapter = connection.adapter
+            address = adapter.settings.gate
+            if address is None or not isinstance(adapter, HttpAdapter):
+                continue
+            _, port = address
+            key = GateKey(address, server_address if port == 0 else None)
+            tally = self._watcher.gates.get(connection.traits.name) or GateTally()
+            wanted[key] = Upstream(server_address, adapter, Examiner(adapter, self._shared.pacer), tally)
+        return wanted
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = min(hard, DESCRIPTORS)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -11,10 +11,11 @@ from aiohttp.http import HttpProcessingError
 
 from vrammon.gate import forwarding
 from vrammon.gate.admission import Admission, WaitingRoom
-from vrammon.gate.bodies import Bodies, Body, TooMuch
+from vrammon.gate.bodies import Body, BodyStore, LimitExceeded
 from vrammon.gate.examinations import UNREADABLE, Examiner
 from vrammon.gate.pacing import Pacer
 from vrammon.gate.stalls import StallWatch
+from vrammon.gate.websockets import relay_websocket
 from vrammon.monitor.watcher import GateTally
 from vrammon.plumbing.http import cause_of
 from vrammon.servers.calls import Call
@@ -32,7 +33,7 @@ class Shared(NamedTuple):
 
     waiting_room: WaitingRoom
     pacer: Pacer
-    bodies: Bodies
+    bodies: BodyStore
     session: aiohttp.ClientSession
 
 
@@ -46,6 +47,8 @@ class Upstream(NamedTuple):
 
 
 class RequestHandler:
+    """Takes one request from its headers to the end of its reply."""
+
     def __init__(self, shared: Shared, upstream: Upstream, request: web.BaseRequest) -> None:
         self._shared = shared
         self._upstream = upstream
@@ -70,7 +73,7 @@ class RequestHandler:
             if self.may_load:
                 return await self._read_and_forward()
             return await self._stream_through()
-        except TooMuch as limit:
+        except LimitExceeded as limit:
             return self._refusal(limit.status, str(limit))
         except (*FRAMING_ERRORS, *forwarding.UPSTREAM_ERRORS) as error:
             # While a body streams to the server, aiohttp reports a fault in it as the server's.
@@ -96,7 +99,7 @@ class RequestHandler:
 
     async def _read_and_forward(self) -> web.StreamResponse:
         """Reads the whole body first, since the model's name may be anywhere in it."""
-        with self._shared.bodies.of(self._request) as body:
+        with self._shared.bodies.open(self._request) as body:
             forwarding.invite_body(self._request)
             await body.read()
             use = await self._use_of(body)
@@ -146,9 +149,10 @@ class RequestHandler:
         return await forwarding.send(self._shared.session, self._adapter.settings.url, self._request, body)
 
     async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
+        """Forwards the request now, and relays the reply."""
         self._admission.count()
         if forwarding.is_websocket(self._request):
-            return await forwarding.relay_websocket(self._shared.session, self._adapter.settings.url, self._request)
+            return await relay_websocket(self._shared.session, self._adapter.settings.url, self._request)
         async with await self._send(body) as reply:
             return await forwarding.relay(self._request, reply)
 
