@@ -50,7 +50,7 @@ def named(text):
         ("Top level", schema.KEYS),
         ("thresholds", (*thresholds.KEYS, *thresholds.LEVEL_KEYS)),
         ("eviction", schema.EVICTION_KEYS),
-        ("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS),
+        ("servers", entries.ALL_SERVER_KEYS),
         ("models", entries.MODEL_KEYS),
         ("hooks", entries.HOOK_KEYS),
         ("gpus", schema.GPU_KEYS),

@@ -15,6 +15,7 @@ from vrammon.gate.connections import Connection, OpenConnections
 from vrammon.gate.examinations import Examiner
 from vrammon.gate.handler import RequestHandler, Shared, Upstream
 from vrammon.gate.pacing import Pacer
+from vrammon.gate.services import ServiceFronts
 from vrammon.monitor.watcher import GateTally, Watcher
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.ports import Port
@@ -113,6 +114,7 @@ class Gates:
         self._watcher = watcher
         room = WaitingRoom(watcher)
         self._shared = Shared(room, Pacer(room.undecided), BodyStore(state_dir), forwarding.new_session())
+        self._services = ServiceFronts(self._shared.session)
         self._gates: dict[GateKey, Gate] = {}
         self._retired: list[Gate] = []  # These no longer listen, but still serve their open connections.
         _raise_descriptor_limit()
@@ -149,6 +151,7 @@ class Gates:
         remaining = [task for gate in gates for task in gate.running]
         if remaining:
             await asyncio.wait(remaining, timeout=CLEANUP_S)
+        await self._services.stop()
         await self._shared.session.close()
 
     def _wanted_gates(self) -> dict[GateKey, Upstream]:
@@ -162,7 +165,8 @@ class Gates:
             _, port = address
             key = GateKey(address, server_address if port == 0 else None)
             tally = self._watcher.gates.get(connection.traits.name) or GateTally()
-            wanted[key] = Upstream(server_address, adapter, Examiner(adapter, self._shared.pacer), tally)
+            service = self._services.front_for(server_address, adapter)
+            wanted[key] = Upstream(server_address, adapter, Examiner(adapter, self._shared.pacer), tally, service)
         return wanted
 
 

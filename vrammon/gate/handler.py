@@ -14,6 +14,7 @@ from vrammon.gate.admission import Admission, WaitingRoom
 from vrammon.gate.bodies import Body, BodyStore, LimitExceeded
 from vrammon.gate.examinations import UNREADABLE, Examiner
 from vrammon.gate.pacing import Pacer
+from vrammon.gate.services import ServiceFront
 from vrammon.gate.stalls import StallWatch
 from vrammon.gate.websockets import relay_websocket
 from vrammon.monitor.watcher import GateTally
@@ -44,6 +45,7 @@ class Upstream(NamedTuple):
     adapter: HttpAdapter
     examiner: Examiner
     tally: GateTally
+    service: ServiceFront | None
 
 
 class RequestHandler:
@@ -70,6 +72,10 @@ class RequestHandler:
         if not on_loopback and re.fullmatch(self._adapter.private_routes, self._path):
             return self._refusal(403, "this route is served only by a gate on loopback")
         try:
+            if service := self._upstream.service:
+                answer = await service.answer(self._request, self._path, self._refusal)
+                if answer is not None:
+                    return answer
             if self.may_load:
                 return await self._read_and_forward()
             return await self._stream_through()

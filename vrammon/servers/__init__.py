@@ -11,8 +11,10 @@ from vrammon.servers.llamacpp import LlamaCpp
 from vrammon.servers.llamaswap import LlamaSwap
 from vrammon.servers.lmstudio import LmStudio
 from vrammon.servers.ollama import Ollama
+from vrammon.servers.service import Service
 from vrammon.servers.vllm import Vllm
 
 KINDS: dict[str, type[Adapter]] = {
-    adapter.kind: adapter for adapter in (Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi, LlamaSwap, LmStudio, CommandServer)
+    adapter.kind: adapter
+    for adapter in (Ollama, LlamaCpp, Lemonade, Vllm, ComfyUi, LlamaSwap, LmStudio, Service, CommandServer)
 }

@@ -3,8 +3,9 @@
 import re
 from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
+from vrammon.servers import KINDS, service_names
 from vrammon.settings import units
 from vrammon.settings.section import Section, duration_between, keys_of, one_of, word
 from vrammon.values.models import ServerSettings
@@ -13,7 +14,14 @@ from vrammon.values.reports import EVENTS
 
 SERVER_KEYS = ("kind", "name", "gpus", "unit", "interrupt")
 HTTP_KEYS = ("url", "gate", "api_key_file")
+PATH_KEYS = ("health", "passive")
 COMMAND_KEYS = ("test", "unload", "restore", "busy", "timeout")
+MORE_KEYS_BY_KIND = {"service": ("container", *PATH_KEYS, "timeout"), "command": COMMAND_KEYS + PATH_KEYS}
+ALL_SERVER_KEYS = (*SERVER_KEYS, *HTTP_KEYS, "container", *PATH_KEYS, *COMMAND_KEYS)
+COMMAND_TIMEOUT_S = 60.0
+START_TIMEOUT_S = 300.0  # A service may compile kernels, or read its model from a slow disk.
+DEFAULT_PASSIVE_PATHS: tuple[str, ...] = ("/v1/models",)
+MAX_PASSIVE_PATHS = 32  # vrammon fetches each of them after every start.
 HOOK_ACTIONS = ("command", "webhook", "notify")
 HOOK_KEYS = ("events", *HOOK_ACTIONS, "repeat", "timeout")
 HOOK_TIMEOUT_S = 10.0
@@ -40,15 +48,10 @@ class HookSettings(Struct, frozen=True, kw_only=True):
 
 
 def read_server(entry: Section) -> ServerSettings:
-    from vrammon.servers import KINDS
-
     kind = entry.require("kind", one_of(*KINDS), "ollama")
+    entry.allow(SERVER_KEYS + HTTP_KEYS + MORE_KEYS_BY_KIND.get(kind, ()))
     port = KINDS[kind].port
-    entry.allow(SERVER_KEYS + (HTTP_KEYS if port else COMMAND_KEYS))
-    for key, example in () if port else (("test", "is-active"), ("unload", "stop")):
-        if not entry.has(key):
-            raise entry.error(key, f"is missing; add something like `{key}: [systemctl, {example}, my-server]`")
-    return ServerSettings(
+    server = ServerSettings(
         kind=kind,
         name=entry.get("name", word, kind),
         gpus=entry.many("gpus", pci_address),
@@ -61,8 +64,51 @@ def read_server(entry: Section) -> ServerSettings:
         unload=entry.argv("unload"),
         restore=entry.argv("restore"),
         busy=entry.argv("busy"),
-        timeout_s=entry.get("timeout", duration_between("100ms", "1h"), 60.0),
+        timeout_s=entry.get("timeout", duration_between("100ms", "1h"), COMMAND_TIMEOUT_S),
     )
+    if kind == "service":
+        return _with_http_paths(entry, _with_unit_or_container(entry, server))
+    if kind == "command":
+        _require_commands(entry)
+        if any(map(entry.has, HTTP_KEYS + PATH_KEYS)):
+            return _with_http_paths(entry, server)
+    return server
+
+
+def _require_commands(entry: Section) -> None:
+    for key, verb in (("test", "is-active"), ("unload", "stop")):
+        if not entry.has(key):
+            raise entry.error(key, f"is missing; add something like `{key}: [systemctl, {verb}, my-server]`")
+
+
+def _with_unit_or_container(entry: Section, server: ServerSettings) -> ServerSettings:
+    """Adds what runs a service, which also gives the service its default name."""
+    unit = entry.get("unit", service_names.unit_name, None)
+    container = entry.get("container", service_names.container_name, None)
+    runs_in = unit or container
+    if not runs_in or (unit and container):
+        raise entry.error(None, "a service needs either `unit: whisper.service` or `container: kokoro`, and not both")
+    name = entry.get("name", word, runs_in.removesuffix(".service"))
+    return structs.replace(server, name=name, unit=unit, container=container)
+
+
+def _with_http_paths(entry: Section, server: ServerSettings) -> ServerSettings:
+    """Adds what vrammon needs to tell when a service is ready, and which requests only poll it."""
+    entry.require("url", _server_url, "http://127.0.0.1:8880")
+    passive = DEFAULT_PASSIVE_PATHS
+    if entry.has("passive"):
+        passive = entry.many("passive", _http_path)
+    if len(passive) > MAX_PASSIVE_PATHS:
+        raise entry.error("passive", f"has {len(passive)} paths; the most is {MAX_PASSIVE_PATHS}")
+    timeout_s = server.timeout_s if entry.has("timeout") else START_TIMEOUT_S
+    return structs.replace(server, health=entry.get("health", _http_path, None), passive=passive, timeout_s=timeout_s)
+
+
+def _http_path(text: str) -> str:
+    path = word(text)
+    if not re.fullmatch(r"[\w.~/@:+,=-]+", path, re.ASCII) or "://" in path:
+        raise ValueError("must be one exact path, such as /health, with no host, query or pattern")
+    return "/" + path.removeprefix("/")
 
 
 def _server_url(text: str) -> str:

@@ -120,7 +120,7 @@ def _read(top: Section) -> Settings:
 
 
 def _read_servers(top: Section, listen: tuple[str, int] | None) -> tuple[ServerSettings, ...]:
-    sections = top.sections("servers", entries.SERVER_KEYS + entries.HTTP_KEYS + entries.COMMAND_KEYS, MAX_SERVERS)
+    sections = top.sections("servers", entries.ALL_SERVER_KEYS, MAX_SERVERS)
     servers = tuple(map(entries.read_server, sections))
     taken = {f"the url of {server.name}": units.url_address(server.url) for server in servers if server.url}
     taken |= {"the address of `listen`": listen} if listen else {}

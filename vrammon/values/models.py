@@ -171,3 +171,6 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     restore: tuple[str, ...] = ()
     busy: tuple[str, ...] = ()
     timeout_s: float = 60.0
+    container: str | None = None
+    health: str | None = None  # The path that answers when a service is ready.
+    passive: tuple[str, ...] = ()  # The paths that a service's clients poll.

@@ -1,0 +1,186 @@
+"""A service's gate, with simulated managers."""
+
+import gzip
+import os
+
+import pytest
+
+from tests.support.standins import Ollama
+from tests.support.standins.service import Managers
+from tests.support.waiting import soon
+from vrammon.gate import passive_replies
+
+SPEECH = "/v1/audio/speech"
+MODELS = "/v1/models"
+
+
+@pytest.fixture
+def managers(folder, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: 54321)  # A user's daemon looks for that user's units.
+    with Managers(folder) as managers:
+        yield managers
+
+
+@pytest.fixture
+def tts(managers, card):
+    return managers.add("tts.service", card=card, gib=14)
+
+
+@pytest.fixture
+def ollama(standins, card):
+    server = standins.start(Ollama, card)
+    server.offered["chat"] = 14
+    return server
+
+
+def gated(service, **more):
+    return service.entry(gate="127.0.0.1:0", **more)
+
+
+async def get(rig, service, path, method="GET", **headers):
+    async with rig.session.request(method, rig.gate(service) + path, headers=headers) as reply:
+        return reply.status, await reply.read()
+
+
+def lifecycle(rig, service):
+    return rig.daemon.watcher.connections.by_address[service.url].adapter.lifecycle
+
+
+async def start_by_hand(rig, service):
+    service.start()
+    await soon(lambda: lifecycle(rig, service).phase == "ready")
+
+
+async def stop_by_hand(rig, service):
+    service.stop()
+    await soon(lambda: lifecycle(rig, service).phase == "stopped")
+
+
+async def test_it_takes_turns_with_another_server(managers, rig, tts, ollama):
+    ollama.load("chat", 14)
+    await rig.start(gated(tts), ollama)
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert ollama.unloaded == ["chat"]
+
+    assert await rig.ask(ollama, "chat") == 200
+    assert not tts.is_running
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert tts.starts == 2
+
+
+async def test_a_failed_start_gives_503_with_the_remedy(managers, rig, tts):
+    tts.behaviour = "crash"
+    await rig.start(gated(tts))
+    status, body = await get(rig, tts, SPEECH)
+    assert status == 503
+    assert b"journalctl --user -u tts.service" in body
+
+
+async def test_nothing_is_evicted_for_a_missing_unit_and_one_that_appears_is_used_at_once(managers, rig, tts, ollama):
+    ollama.load("chat", 14)
+    own_folder = managers.folder / "systemctl/tts.service"
+    own_folder.rename(managers.folder / "hidden")
+    await rig.start(gated(tts), ollama)
+    for path in (SPEECH, "/health"):
+        status, body = await get(rig, tts, path)
+        assert (status, b"systemd has no unit tts.service" in body) == (503, True)
+    assert ollama.unloaded == []
+
+    (managers.folder / "hidden").rename(own_folder)
+    assert await rig.ask(tts, {}, SPEECH) == 200
+
+
+async def test_polls_do_not_start_it(managers, rig, tts):
+    await rig.start(gated(tts))
+    assert (await get(rig, tts, "/health"))[0] == 200
+    assert await get(rig, tts, "/health", "HEAD") == (200, b"")
+    status, body = await get(rig, tts, MODELS)
+    assert (status, b"vrammon load tts" in body) == (503, True)
+    assert tts.starts == 0
+
+
+async def test_polls_do_not_keep_it_from_its_ttl_and_every_one_is_answered(managers, rig, tts):
+    await rig.start(gated(tts), models=[{"match": "tts", "ttl": "500ms"}])
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    statuses = set()
+    while tts.is_running:
+        statuses |= {(await get(rig, tts, path))[0] for path in ("/health", MODELS)}
+    assert statuses == {200}
+    assert await get(rig, tts, MODELS) == (200, MODELS.encode())
+    assert tts.starts == 1
+
+
+async def test_it_fetches_the_passive_paths_itself_and_keeps_them_over_a_reload(managers, rig, tts):
+    await rig.start(gated(tts))
+    await start_by_hand(rig, tts)
+    await soon(lambda: rig.daemon._gates._services._replies[tts.url]._replies)
+    await stop_by_hand(rig, tts)
+    rig.configure(gated(tts, timeout="1m"))
+    await rig.daemon.reload()
+    assert await get(rig, tts, MODELS) == (200, MODELS.encode())
+
+
+async def test_a_kept_reply_goes_only_to_the_same_query_and_credentials(managers, rig, tts):
+    await rig.start(gated(tts))
+    await start_by_hand(rig, tts)
+    target = f"{MODELS}?page=1"
+    credentials = {"Authorization": "Bearer a", "Cookie": "session=a", "X-Password": "a"}
+    await get(rig, tts, target, **credentials)
+    await stop_by_hand(rig, tts)
+
+    assert await get(rig, tts, target, **credentials, **{"User-Agent": "other"}) == (200, target.encode())
+    assert (await get(rig, tts, f"{MODELS}?page=2", **credentials))[0] == 503
+    for name in credentials:
+        assert (await get(rig, tts, target, **credentials | {name: "b"}))[0] == 503
+
+
+async def test_only_small_successful_replies_without_cookies_are_kept(managers, rig, tts):
+    large = b"a" * (passive_replies.MAX_REPLY_BYTES + 1)
+    tts.replies = {
+        "/cookie": (200, {"Set-Cookie": "a=b"}, b"a"),
+        "/large": (200, {}, large),
+        "/missing": (404, {}, b"a"),
+        "/zipped": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"a")),
+    }
+    await rig.start(gated(tts, passive=list(tts.replies)))
+    await start_by_hand(rig, tts)
+    for path, (status, _, body) in tts.replies.items():
+        assert await get(rig, tts, path) == (status, body)
+    await stop_by_hand(rig, tts)
+
+    statuses = {path: (await get(rig, tts, path))[0] for path in tts.replies}
+    assert statuses == {"/cookie": 503, "/large": 503, "/missing": 503, "/zipped": 200}
+    assert (await get(rig, tts, "/zipped", **{"Accept-Encoding": "identity"}))[0] == 503
+
+
+async def test_the_oldest_replies_give_way_to_the_limit(managers, rig, tts):
+    tts.replies[MODELS] = 200, {}, b"a" * passive_replies.MAX_REPLY_BYTES
+    await rig.start(gated(tts))
+    await start_by_hand(rig, tts)
+    targets = [f"{MODELS}?{number}" for number in range(5)]
+    for target in targets:
+        await get(rig, tts, target)
+    await stop_by_hand(rig, tts)
+    assert (await get(rig, tts, targets[0]))[0] == 503
+    assert (await get(rig, tts, targets[-1]))[0] == 200
+
+
+async def test_another_sites_page_starts_and_evicts_nothing(managers, rig, tts, ollama):
+    ollama.load("chat", 14)
+    await rig.start(gated(tts), ollama)
+    marks = [{"Sec-Fetch-Site": "cross-site"}, {"Origin": "http://other.example"}, {"Origin": "null"}]
+    assert [await rig.ask(tts, {}, SPEECH, headers=mark) for mark in marks] == [403] * len(marks)
+    assert (tts.starts, ollama.unloaded) == (0, [])
+
+    assert await rig.ask(tts, {}, SPEECH, headers={"Origin": "http://localhost:3000"}) == 200
+    assert await rig.ask(tts, {}, SPEECH, headers=marks[0]) == 200
+
+
+@pytest.mark.parametrize("with_key", [{"Authorization": "bearer s3cret"}, {"X-Api-Key": "s3cret"}])
+async def test_with_a_key_file_only_that_key_starts_it(managers, rig, tts, folder, with_key):
+    (folder / "key").write_text("s3cret\n")
+    await rig.start(gated(tts, api_key_file=str(folder / "key")))
+    for headers in ({}, {"Authorization": "Bearer wrong"}):
+        assert await rig.ask(tts, {}, SPEECH, headers=headers) == 401
+    assert tts.starts == 0
+    assert await rig.ask(tts, {}, SPEECH, headers=with_key) == 200
