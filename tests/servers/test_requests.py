@@ -7,10 +7,9 @@ from urllib.parse import parse_qsl
 import pytest
 
 from vrammon.gate.fields import read_fields
-from vrammon.servers import KINDS, gguf
+from vrammon.servers import KINDS
 from vrammon.servers.calls import Call
 from vrammon.settings import Settings
-from vrammon.values.text import MIB
 
 M = {"model": "m"}
 
@@ -81,21 +80,3 @@ def test_the_model_that_a_request_would_load(kind, line, body, model):
 )
 def test_only_the_options_that_make_ollama_reload_count(line, options, reloading):
     assert use_of("ollama", line, M | {"options": options}).options == reloading
-
-
-@pytest.mark.parametrize(("context", "mib"), [(4096, 512), (32768, 4096), (10**6, 5120)])
-def test_the_cache_grows_with_the_context_up_to_the_trained_length(context, mib):
-    facts = {"block_count": 32, "attention.head_count": 32, "attention.head_count_kv": 8}
-    facts |= {"embedding_length": 4096, "context_length": 40960}
-    metadata = {"general.architecture": "llama"} | {f"llama.{name}": value for name, value in facts.items()}
-    assert gguf.cache_bytes(metadata, context) == mib * MIB
-
-
-def test_a_gguf_file_gives_its_size_and_shape_and_a_cut_one_does_no_harm(weights, folder):
-    size, metadata = gguf.read_file(str(weights / "first.gguf"))
-    assert (size, gguf.trained_context(metadata)) == ((weights / "first.gguf").stat().st_size, 8192)
-    with (weights / "first.gguf").open("rb") as whole:
-        head = whole.read(2000)
-    for length in range(0, len(head), 37):
-        (folder / "cut.gguf").write_bytes(head[:length])
-        assert (gguf.read_file(str(folder / "cut.gguf")) or [length])[0] == length

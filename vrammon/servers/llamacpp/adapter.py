@@ -1,28 +1,25 @@
-"""llama.cpp's router. An unload cuts a running request, so it is asked about busy just before one."""
+"""Talks to llama.cpp's router. An unload cuts a running request, so it is asked about busy just before one."""
 
 import re
-from itertools import pairwise
+import time
 from urllib.parse import urlencode
-from zlib import crc32
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from vrammon.plumbing.errors import CallError
-from vrammon.servers import gguf
 from vrammon.servers.calls import Call, Headers
 from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter, Name
-from vrammon.values.models import Abilities, Listed, Load, Placement, ServerSettings, Use, Wanted
+from vrammon.servers.llamacpp import files, sizes
+from vrammon.servers.llamacpp.arguments import Arguments
+from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 
 NOT_A_ROUTER = "this is not llama.cpp's router; start llama-server without -m, or use kind: command"
-FITTED_CONTEXT = 4096  # what --fit cuts an unset context down to, before it moves layers to the CPU
+LOAD_TIMEOUT_S = 600.0  # A large model on a slow disk takes minutes.
+LOAD_POLL_S = 0.2  # /models/load answers before it loads, so the list is read until the load has ended.
 # Any other route may be a new one, so its request counts as in flight, but it is likelier to end in a 404.
 KNOWN_ROUTES = re.compile(
     r"(/v1)?/(chat/completions|completions?|responses|messages|infill|embeddings?|rerank(ing)?|audio|(de)?tokenize"
     r"|apply-template|lora-adapters|slots|props|metrics|models/load|api/chat)(/.*)?"
-)
-LAYERS = ("--n-gpu-layers", "--gpu-layers", "-ngl")
-SPLITTING = frozenset(
-    ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot", "--no-kv-offload", "-nkvo", "--rpc")
 )
 
 
@@ -31,22 +28,9 @@ class ModelStatus(Struct):
     args: list[str] = field(default_factory=list)
     failed: bool = False
 
-    def option(self, *names: str) -> str:
-        return next((value for name, value in pairwise(self.args) if name in names), "")
-
-    def number(self, *names: str) -> int | None:
-        text = self.option(*names)
-        return int(text) if text.isascii() and text.isdecimal() and len(text) <= 9 else None
-
     @property
-    def device(self) -> Placement:
-        return "cpu" if self.number(*LAYERS) == 0 or self.option("--device", "-dev") == "none" else "gpu"
-
-    @property
-    def variant(self) -> str:
-        """Its arguments may hold a key, and its port changes with every load."""
-        kept = (word for before, word in pairwise(["", *self.args]) if before not in ("--port", "--api-key"))
-        return f"{crc32(' '.join(kept).encode(errors='replace')):08x}"
+    def arguments(self) -> Arguments:
+        return Arguments(self.args)
 
 
 class Meta(Struct):
@@ -67,6 +51,7 @@ class Models(Struct):
 class Props(Struct):
     role: str = ""
     models_autoload: bool = True
+    max_instances: int = 0  # Its --models-max, where 0 means no limit.
 
 
 class Slot(Struct):
@@ -74,8 +59,18 @@ class Slot(Struct):
 
 
 class LlamaCpp(HttpAdapter):
-    kind, port, programs = "llama.cpp", 8080, ("llama-server",)
-    abilities = Abilities(asks_busy=True, lists_weights=True, remembers_use=True)
+    kind, port, programs = "llama.cpp", files.DEFAULT_PORT, ("llama-server",)
+    abilities = Abilities(
+        asks_busy=True,
+        lists_weights=True,
+        remembers_use=True,
+        loadable=True,
+        spills=True,
+        hides_spills=True,
+        reserve=sizes.FIT_TARGET_BYTES,
+        gpu_choice="split",
+        drops="count",
+    )
     # Every route that is passed to a child loads it, even /tokenize.
     loading_routes = r"POST /(?!models(/unload)?$).*|GET /(props|slots|metrics|lora-adapters)"
     failed_load_signs = (b"failed to load",)
@@ -98,7 +93,7 @@ class LlamaCpp(HttpAdapter):
             if status.value == "loaded" or (status.failed and entry.id in self._ran)
         }
         self.failed_loads = {
-            entry.id: status.option("--port")
+            entry.id: status.arguments.text("PORT")
             for entry, status in entries
             if status.failed and entry.id not in self._ran
         }
@@ -110,9 +105,9 @@ class LlamaCpp(HttpAdapter):
                 aliases=entry.aliases,
                 loading=status.value == "loading",
                 loads=int(status.value == "loaded"),
-                port=status.number("--port"),
-                device=status.device,
-                variant=status.variant,
+                port=status.arguments.number("PORT"),
+                device=status.arguments.device,
+                variant=status.arguments.variant,
             )
             for entry, status in entries
             if status.value in ("loaded", "loading")  # one that sleeps has given its memory back
@@ -142,37 +137,69 @@ class LlamaCpp(HttpAdapter):
         is_a_look = call.path == "/props" and may_load is False
         return Use(use.model, autoload=may_load, path=call.path) if use and not is_a_look else None
 
+    def use_by_name(self, name: str) -> Use:
+        return Use(name, autoload=True, path="/models/load")
+
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         from vrammon.plumbing.threads import off_loop
 
         if not KNOWN_ROUTES.fullmatch(use.path):
             return None
-        props = await self.request("GET", "/props", headers=headers)  # /models would answer without a key
-        autoload = props.status == 404 or self.decode("/props", props, Props).models_autoload
-        for entry, status in await self._entries(headers):
-            if use.model in (entry.id, *entry.aliases):
-                if status.value == "unloaded" and not (autoload if use.autoload is None else use.autoload):
-                    return None
-                if status.value == "sleeping" and use.path == "/props":  # the one route that does not wake it
-                    return None
-                file = await off_loop(gguf.read_file)(status.option("--model", "-m"))
-                estimate, is_split = file and _estimate(*file, status), bool(file and _is_split(file[1], status))
-                return Load(entry.id, estimate, status.variant, status.device, entry.aliases, is_split)
-        return None
+        reply = await self.request("GET", "/props", headers=headers)  # /models would answer without a key.
+        props = Props() if reply.status == 404 else self.decode("/props", reply, Props)
+        found = await self._find(use.model, headers)
+        if found is None:
+            return None
+        entry, status = found
+        may_load = props.models_autoload if use.autoload is None else use.autoload
+        if status.value == "unloaded" and not may_load:
+            return None
+        if status.value == "sleeping" and use.path == "/props":  # This is the one route that does not wake it.
+            return None
+        load = await off_loop(self._describe)(entry.id, status.args)
+        return structs.replace(load, aliases=entry.aliases, max_models=props.max_instances or None)
+
+    async def load(self, use: Use) -> None:
+        import asyncio
+
+        deadline = time.monotonic() + LOAD_TIMEOUT_S
+        name, state = await self._state_of(use.model)
+        if state == "sleeping":
+            # /models/load takes a sleeping model for a running one. This wakes it, and answers when it is awake.
+            self.check("/tokenize", await self.request("POST", "/tokenize", {"model": name}, LOAD_TIMEOUT_S))
+            return
+        if state == "unloaded":
+            reply = await self.request("POST", "/models/load", {"model": name}, LOAD_TIMEOUT_S)
+            if reply.status != 400:  # With 400, another client has just begun to load it.
+                self.check("/models/load", reply)
+        while (state := (await self._state_of(name))[1]) != "loaded":
+            if state == "unloaded":
+                raise CallError("the model failed to load; llama.cpp's log says why")
+            if time.monotonic() > deadline:
+                raise CallError(f"the model is still loading after {LOAD_TIMEOUT_S:g} s")
+            await asyncio.sleep(LOAD_POLL_S)
+
+    def _describe(self, name: str, words: list[str]) -> Load:
+        """Reads the router's environment and the model's files. This blocks."""
+        if self.is_remote:
+            return sizes.describe(name, Arguments(words), None)
+        router = files.find_router(self.traits.port)
+        arguments = Arguments(words, router.environment if router else None)
+        return sizes.describe(name, arguments, files.read_files(arguments, router))
+
+    async def _state_of(self, name: str) -> tuple[str, str]:
+        """Returns the name under which a model is listed, and its state."""
+        found = await self._find(name)
+        if found is None:
+            raise CallError("it has no such model")
+        return found[0].id, found[1].value
+
+    async def _find(self, name: str, headers: Headers | None = None) -> tuple[Entry, ModelStatus] | None:
+        entries = await self._entries(headers)
+        return next(((entry, status) for entry, status in entries if name in (entry.id, *entry.aliases)), None)
 
     async def _entries(self, headers: Headers | None = None) -> list[tuple[Entry, ModelStatus]]:
         entries = (await self.get("/models", Models, headers)).data
         if not all(entry.status for entry in entries):
             raise CallError(NOT_A_ROUTER)
         return [(entry, entry.status) for entry in entries if entry.status]
-
-
-def _is_split(metadata: gguf.Metadata, status: ModelStatus) -> bool:
-    layers = status.number(*LAYERS)
-    return not SPLITTING.isdisjoint(status.args) or (layers is not None and layers < gguf.layers(metadata))
-
-
-def _estimate(weights_bytes: int, metadata: gguf.Metadata, status: ModelStatus) -> int:
-    unset = gguf.trained_context(metadata) if status.option("--fit", "-fit") == "off" else FITTED_CONTEXT
-    context = status.number("--ctx-size", "-c")
-    return weights_bytes + gguf.cache_bytes(metadata, unset if context is None else context or 2**32)  # 0: as trained

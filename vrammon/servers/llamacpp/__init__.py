@@ -1,0 +1,5 @@
+"""llama.cpp's router."""
+
+from vrammon.servers.llamacpp.adapter import LlamaCpp
+
+__all__ = ["LlamaCpp"]
