@@ -218,9 +218,9 @@ async def test_a_request_that_reached_vllm_just_after_it_was_put_to_sleep_wakes_
 
 
 @pytest.mark.parametrize(
-    ("arguments", "unloaded"), [([], []), (["--n-cpu-moe", "30"], ["idle"]), (["--cpu-moe"], ["idle"])]
+    ("arguments", "unloaded"), [([], ["idle"]), (["--n-cpu-moe", "30"], ["idle"]), (["--cpu-moe"], ["idle"])]
 )
-async def test_a_file_that_is_too_large_gets_room_if_it_is_split(rig, idle, wanting, folder, arguments, unloaded):
+async def test_a_file_that_seems_too_large_gets_room(rig, idle, wanting, folder, arguments, unloaded):
     server = wanting(LlamaCpp)
     with (folder / "model.gguf").open("wb") as file:
         file.truncate(60 * GIB)
