@@ -12,11 +12,9 @@ from vrammon.plumbing.redaction import LIBRARY_EVENT
 DAEMON = """
 import asyncio, atexit, logging, sys, threading, warnings
 from vrammon.plumbing.log import log
-from vrammon.plumbing.redaction import redact_output
 from vrammon.service.logs import log_to_stderr
 
 handler = log_to_stderr()
-redact_output(handler)
 atexit.register(handler.close)
 secret = sys.argv[1]
 
@@ -41,11 +39,15 @@ class Finalised:
 """
 
 
-def logged_by(statement):
+def stderr_of(statement):
     argv = [sys.executable, "-c", DAEMON + statement, "s3cret"]
     text = subprocess.run(argv, capture_output=True, text=True, timeout=60).stderr
     assert "s3cret" not in text
-    return [json.loads(line) for line in text.splitlines()]
+    return text
+
+
+def logged_by(statement):
+    return [json.loads(line) for line in stderr_of(statement).splitlines()]
 
 
 def test_a_librarys_line_keeps_its_logger_and_loses_its_text():
@@ -63,16 +65,19 @@ def test_a_librarys_line_keeps_its_logger_and_loses_its_text():
     "statement",
     [
         "log.error('internal error', exc_info=caught())",
-        "fail()",
         "t = threading.Thread(target=fail); t.start(); t.join()",
     ],
-    ids=["logged", "uncaught", "in a thread"],
+    ids=["logged", "in a thread"],
 )
 def test_a_traceback_keeps_its_types_and_frames_and_loses_its_texts(statement):
     (line,) = logged_by(statement)
     assert "FileNotFoundError: No such file or directory" in line["exception"]
     assert "in fail\n" in line["exception"]
     assert line["exception"].endswith("ExceptionGroup: text withheld")
+
+
+def test_the_exception_that_ends_the_daemon_is_shown_after_the_log_has_closed():
+    assert stderr_of("handler.close(); fail()").endswith("ExceptionGroup: text withheld\n")
 
 
 def test_an_exception_in_a_finaliser_loses_its_text():

@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import threading
+import traceback
 
 from vrammon.plumbing.log import LOGGER, log
 
@@ -16,11 +17,16 @@ MAX_CAUSES = 8  # Exceptions of one chain. The limit also ends a chain that runs
 
 
 def redact_output(handler: logging.Handler) -> None:
-    """Redacts every record that the handler gets, and sends it the exceptions that Python would print itself."""
+    """Redacts every record that the handler gets, and the exceptions that Python would print itself."""
     handler.addFilter(_redact)
-    sys.excepthook = lambda _type, error, _traceback: _log_uncaught(error)
+    sys.excepthook = lambda _type, error, _traceback: _print_fatal(error)
     sys.unraisablehook = lambda report: _log_uncaught(report.exc_value)
     threading.excepthook = lambda report: _log_uncaught(report.exc_value)
+
+
+def _print_fatal(error: BaseException) -> None:
+    """Prints the exception that ends the daemon. By then the log's handler has been closed."""
+    traceback.print_exception(_without_text(error, MAX_CAUSES))
 
 
 def _log_uncaught(error: BaseException | None) -> None:

@@ -12,6 +12,7 @@ from structlog.stdlib import ProcessorFormatter
 from structlog.typing import EventDict
 
 from vrammon.plumbing.log import LOGGER, log
+from vrammon.plumbing.redaction import redact_output
 
 STDERR = 2
 MAX_WAITING_LINES = 1000
@@ -71,6 +72,7 @@ def _formatter() -> logging.Formatter:
 def log_to_stderr() -> Stderr:
     handler = Stderr()
     handler.setFormatter(_formatter())
+    redact_output(handler)
     logging.getLogger().addHandler(handler)
     logging.captureWarnings(True)
     LOGGER.setLevel(logging.INFO)
