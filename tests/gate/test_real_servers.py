@@ -101,3 +101,12 @@ def test_a_model_made_from_a_resident_one_gets_room_for_its_longer_context(produ
     request = {"model": "long", "prompt": "a", "stream": False, "options": {"num_predict": 1}}
     assert http(f"{daemon.status()['servers'][0]['gate']}/api/generate", request)[0] == 200
     assert (idle.unloaded, ollama.loaded()) == (["idle"], ["long:latest"])
+
+
+def test_a_real_ollama_on_loopback_answers_to_a_name_in_hosts_and_the_log_explains_any_other(product, ollama):
+    daemon = product.start(quick(servers=[ollama.entry | {"gate": "127.0.0.1:0", "hosts": ["gpubox.lan"]}]))
+    (server,) = daemon.status()["servers"]
+    request = {"model": "first", "prompt": "a", "stream": False, "options": {"num_predict": 1}}
+    assert http(f"{server['gate']}/api/generate", request, {"Host": "gpubox.lan:11434"})[0] == 200
+    assert http(f"{server['gate']}/api/generate", request, {"Host": "other.lan:11434"})[0] == 403
+    daemon.wait_for("the server refused a client that calls it by a host name; add that name to its `hosts`")

@@ -60,8 +60,10 @@ def test_as_a_user_it_shows_what_it_will_do_asks_once_and_starts_a_user_service(
     )
     assert host.changes == [f"systemctl --user {verb}" for verb in STARTING]
     assert f"ExecStart={VRAMMON} run --root {host.machine.root}\n" in host.unit.read_text()
-    assert "loginctl enable-linger" in after and f"clients at http://127.0.0.1:{server.gate[1]}\n" in after
-    assert f"give the gate port {ollama_standin.port}" in after and f"OLLAMA_HOST=127.0.0.1:{server.gate[1]}" in after
+    assert "loginctl enable-linger" in after and f"clients at http://127.0.0.1:{server.gates[0][1]}\n" in after
+    assert (
+        f"give the gate port {ollama_standin.port}" in after and f"OLLAMA_HOST=127.0.0.1:{server.gates[0][1]}" in after
+    )
     assert "can make other servers' models go, and a gate is down while vrammon is" in " ".join(after.split())
 
 

@@ -39,7 +39,9 @@ def notices(status: Status) -> list[str]:
     lines += [f"{pin.name} is pinned {f'until {_end(pin.until)}' if pin.until else 'by hand'}." for pin in status.pins]
     for server in status.servers:
         lines += [f"Server {server.name} is down: {server.cause}."] * (server.up is False)
-        lines += [f"The gate of {server.name} is closed: {server.gate_cause}."] * bool(server.gate_cause)
+        if server.gate_cause:
+            state = "partly closed" if server.gate else "closed"
+            lines.append(f"The gate of {server.name} is {state}: {server.gate_cause}.")
         remedy = "Its gate makes room first" if server.gate else "A gate would make room first"
         lines += [
             f"{name} failed to load on {server.name}. {remedy}: see `vrammon doctor`." for name in server.failed_loads

@@ -36,7 +36,7 @@ def entries_for(
 
 
 def ports_in(settings: Settings) -> set[int]:
-    addresses = [settings.listen, *(server.gate for server in settings.servers)]
+    addresses = [settings.listen, *(gate for server in settings.servers for gate in server.gates)]
     addresses += [units.url_address(server.url) for server in settings.servers if server.url]
     return {address[1] for address in addresses if address}
 

@@ -40,7 +40,8 @@ def sightings(files: Files, settings: Settings) -> list[Sighting]:
     every = sorted(listeners(files).values())
     seen = [_sight(files, process, every) for process in (Identities(files).servers() if files.is_live else ())]
     unmatched = [server for server in settings.servers if seen and _is_here(server)]
-    taken = {address[1] for address in (settings.listen, *(server.gate for server in settings.servers)) if address}
+    gates = [gate for server in settings.servers for gate in server.gates]
+    taken = {address[1] for address in (settings.listen, *gates) if address}
     taken |= {units.url_address(server.url)[1] for server in unmatched if server.url}
     found = []
     for sighting in sorted(seen, key=lambda each: each.is_guess):

@@ -21,8 +21,9 @@ def servers_down(exam: Examination) -> Iterator[Finding]:
             yield Finding(f"server {server.name}", f"It is down{where}: {server.cause}.", SERVER_DOWN_REMEDY)
     for server in exam.status.servers:
         if server.gate_cause:
-            remedy = "Stop whatever has that address, or give the gate another. It is tried again every 2 s."
-            yield Finding(f"server {server.name}", f"Its gate is closed: {server.gate_cause}.", remedy)
+            remedy = "Free that address or bring it up, or give the gate another. It is tried again every 2 s."
+            state = "partly closed" if server.gate else "closed"
+            yield Finding(f"server {server.name}", f"Its gate is {state}: {server.gate_cause}.", remedy)
 
 
 def unknown_gpus(exam: Examination) -> Iterator[Finding]:
@@ -40,7 +41,7 @@ def unknown_gpus(exam: Examination) -> Iterator[Finding]:
         remedy = f"Add `gpus: [{present[0]}]` to its entry, with those that it uses of: {', '.join(present)}."
         if server.name in open_ones:
             yield Finding(f"server {server.name}", "It is on an unknown GPU, so its models are never evicted.", remedy)
-        elif server.gate and has_several:
+        elif server.gates and has_several:
             yield Finding(f"server {server.name}", "Its gate cannot tell which GPU a new model will load on.", remedy)
 
 
@@ -68,7 +69,7 @@ def loads_that_fell_short(exam: Examination) -> Iterator[Finding]:
         remedy = (
             "Send its clients through its gate. If they go there already, set `needs` for it, or use a smaller model."
         )
-        if server and not server.gate:
+        if server and not server.gates:
             line = f'gate: "{free_gate(server.kind, taken)}"'
             remedy = f"A gate makes room before a load. Add `{line}` to its entry, and send its clients there."
         yield Finding(f"server {name}", problem, remedy)

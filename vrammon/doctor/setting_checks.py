@@ -21,7 +21,7 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 subject, problem, "Give it a `busy` command, or add `interrupt: true` if a request may be cut."
             )
-        if server.url and KINDS[server.kind].hides_busy and not server.gate and not server.interrupt:
+        if server.url and KINDS[server.kind].hides_busy and not server.gates and not server.interrupt:
             problem = f"{server.name} cannot show whether it is busy, so its models are never evicted."
             yield Finding(subject, problem, "Give it a `gate`, or add `interrupt: true` if a request may be cut.")
         if server.api_key_file and not os.path.exists(server.api_key_file):
@@ -42,10 +42,10 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
 
 def open_gates(settings: Settings) -> Iterator[Finding]:
     for server in settings.servers:
-        if server.gate and not is_loopback(server.gate[0]):
+        if exposed := [address_text(gate) for gate in server.gates if not is_loopback(gate[0])]:
             yield Finding(
                 f"server {server.name}",
-                f"The gate of {server.name}, {address_text(server.gate)}, is off loopback: whoever can reach it can "
+                f"The gate of {server.name}, {' and '.join(exposed)}, is off loopback: whoever can reach it can "
                 "use that server, and make other servers' models go.",
                 "Keep it behind a firewall, or give the server an API key.",
             )

@@ -1,4 +1,4 @@
-"""Passes a request on and its reply back, as they come. It adds no header, and changes only those of one hop."""
+"""Passes a request on and its reply back, as they come. It changes only one hop's headers, and Host for `hosts`."""
 
 import asyncio
 from collections.abc import AsyncIterable
@@ -9,6 +9,9 @@ from aiohttp import web
 from aiohttp.client_proto import ResponseHandler
 from multidict import CIMultiDict, MultiMapping
 from yarl import URL
+
+from vrammon.gate import hosts
+from vrammon.values.models import ServerSettings
 
 HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-connection", "te", "trailer", "transfer-encoding", "upgrade", "expect")
@@ -111,11 +114,11 @@ def target_of(server_url: str, request: web.BaseRequest) -> URL:
 
 
 async def send(
-    session: aiohttp.ClientSession, url: str, request: web.BaseRequest, body: Payload
+    session: aiohttp.ClientSession, server: ServerSettings, request: web.BaseRequest, body: Payload
 ) -> aiohttp.ClientResponse:
     """Sends the request to the server, and returns as soon as the reply's headers have come."""
-    target = target_of(url, request)
-    headers = end_to_end(request.headers)
+    target = target_of(server.url, request)
+    headers = end_to_end(hosts.headers_for(server, request))
     return await session.request(request.method, target, headers=headers, data=body, allow_redirects=False)
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import resource
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from vrammon.gate import forwarding
+from vrammon.gate import forwarding, hosts
 from vrammon.gate.admission import WaitingRoom
 from vrammon.gate.bodies import CHUNK_BYTES, BodyStore
 from vrammon.gate.connections import Connection, OpenConnections
@@ -34,16 +35,19 @@ QUIET = logging.Logger("vrammon.gate", logging.CRITICAL)  # aiohttp's errors quo
 class Gate(web.Server):
     """The HTTP server at one address, in front of one inference server."""
 
-    def __init__(self, shared: Shared, upstream: Upstream) -> None:
+    def __init__(self, shared: Shared, upstream: Upstream, on_change: Callable[[], None]) -> None:
         super().__init__(self._handle, handler_cancellation=True)
         self._shared = shared
+        self._on_change = on_change
+        self._announced_url: str | None = None
+        self._has_warned_of_host = False
         self.upstream = upstream
         self.running: dict[asyncio.Task[Any], bool] = {}  # Each request's task, and whether a stop waits for it.
         self.open_connections = OpenConnections()
         fault = Fault(
             "cannot open a gate; still watching, and trying again", "the gate's port is free now", server=self.name
         )
-        self.port = Port(self, fault, self.publish)
+        self.port = Port(self, fault, self._announce)
 
     def __call__(self) -> Connection:
         """Makes the protocol for a new connection."""
@@ -63,14 +67,11 @@ class Gate(web.Server):
     def name(self) -> str:
         return self.upstream.adapter.traits.name
 
-    def publish(self) -> None:
-        """Copies the state of the port to the server's status, and announces a change."""
-        tally = self.upstream.tally
-        tally.cause = self.port.fault.cause
-        if tally.url != self.port.url:
-            tally.url = self.port.url
-            log.info("gate is open" if tally.url else "gate is closed", server=self.name, gate=tally.url)
-            self._shared.waiting_room.watcher.announce_servers()
+    def _announce(self) -> None:
+        if self.port.url != self._announced_url:
+            self._announced_url = self.port.url
+            log.info("gate is open", server=self.name, gate=self.port.url)
+        self._on_change()
 
     def connection_made(self, handler: Any, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
@@ -91,13 +92,26 @@ class Gate(web.Server):
         try:
             if len(self.running) > MAX_REQUESTS:
                 return handler.turn_away(f"{MAX_REQUESTS} requests are in progress at this gate already")
-            return await handler.handle(on_loopback=self.port.on_loopback)
+            response = await handler.handle(on_loopback=self.port.on_loopback)
+            self._warn_of_refused_host(request, response)
+            return response
         except Exception as error:  # Its text may quote the request.
             log.error("internal error at a gate", server=self.name, error=type(error).__name__)
             raise
         finally:
             del self.running[task]
             self.open_connections.mark_idle(request.protocol)
+
+    def _warn_of_refused_host(self, request: web.BaseRequest, response: web.StreamResponse) -> None:
+        """Explains the first empty 403. The name comes from a request, so it is not logged."""
+        settings = self.upstream.adapter.settings
+        if not self._has_warned_of_host and hosts.is_refused_for_its_host(settings, request, response):
+            self._has_warned_of_host = True
+            log.warning(
+                "the server refused a client that calls it by a host name; add that name to its `hosts`",
+                server=self.name,
+                client=request.remote,
+            )
 
 
 class GateKey(NamedTuple):
@@ -108,7 +122,7 @@ class GateKey(NamedTuple):
 
 
 class Gates:
-    """Keeps a gate open for each server that has one configured."""
+    """Keeps a gate open at each address that is configured for one."""
 
     def __init__(self, watcher: Watcher, state_dir: Path) -> None:
         self._watcher = watcher
@@ -131,10 +145,11 @@ class Gates:
         for key, upstream in wanted.items():
             if key in self._gates:
                 self._gates[key].upstream = upstream
-                self._gates[key].publish()
             else:
-                self._gates[key] = Gate(self._shared, upstream)
+                self._gates[key] = Gate(self._shared, upstream, self._publish)
                 await self._gates[key].port.open(key.address)
+        self._gates = {key: self._gates[key] for key in wanted}  # The file's order decides which address is shown.
+        self._publish()
         self._watcher.announce_servers()
 
     async def stop(self) -> None:
@@ -154,19 +169,30 @@ class Gates:
         await self._services.stop()
         await self._shared.session.close()
 
+    def _publish(self) -> None:
+        """Copies to each server's status the first of its addresses that is open, and why any other is not."""
+        has_changed = False
+        for name, tally in self._watcher.gates.items():
+            ports = [gate.port for gate in self._gates.values() if gate.name == name]
+            url = next((port.url for port in ports if port.url), None)
+            has_changed |= url != tally.url
+            tally.url = url
+            tally.cause = "; ".join(port.fault.cause for port in ports if port.fault.cause) or None
+        if has_changed:
+            self._watcher.announce_servers()
+
     def _wanted_gates(self) -> dict[GateKey, Upstream]:
         """Returns the gates of the current configuration. A server keeps its counts for as long as its name."""
         wanted = {}
         for server_address, connection in self._watcher.connections.by_address.items():
             adapter = connection.adapter
-            address = adapter.settings.gate
-            if address is None or not isinstance(adapter, HttpAdapter):
+            if not adapter.settings.gates or not isinstance(adapter, HttpAdapter):
                 continue
-            _, port = address
-            key = GateKey(address, server_address if port == 0 else None)
             tally = self._watcher.gates.get(connection.traits.name) or GateTally()
             service = self._services.front_for(server_address, adapter)
-            wanted[key] = Upstream(server_address, adapter, Examiner(adapter, self._shared.pacer), tally, service)
+            upstream = Upstream(server_address, adapter, Examiner(adapter, self._shared.pacer), tally, service)
+            for host, port in adapter.settings.gates:
+                wanted[GateKey((host, port), server_address if port == 0 else None)] = upstream
         return wanted
 
 

@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from vrammon.gate import forwarding
+from vrammon.gate import forwarding, hosts
 from vrammon.gate.admission import Admission, WaitingRoom
 from vrammon.gate.bodies import Body, BodyStore, LimitExceeded
 from vrammon.gate.examinations import UNREADABLE, Examiner
@@ -124,10 +124,11 @@ class RequestHandler:
     async def _forward_in_turn(self, use: Use, body: Body) -> web.StreamResponse:
         """Forwards the request when the policy allows it, and once more if its load fails and more room is made."""
         admission = self._admission
+        headers = hosts.headers_for(self._adapter.settings, self._request)
         await self._shared.pacer.pace()
         with (
             admission.demand(self._upstream.address, use) as ticket,
-            self._upstream.examiner.for_request(use, self._request.headers) as examine,
+            self._upstream.examiner.for_request(use, headers) as examine,
             StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting),
         ):
             if refusal := await admission.wait_for_turn(ticket, examine):
@@ -152,13 +153,13 @@ class RequestHandler:
         return room.waiting > 0 or any(gpu.waiting for gpu in room.watcher.status().gpus)
 
     async def _send(self, body: forwarding.Payload) -> aiohttp.ClientResponse:
-        return await forwarding.send(self._shared.session, self._adapter.settings.url, self._request, body)
+        return await forwarding.send(self._shared.session, self._adapter.settings, self._request, body)
 
     async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
         """Forwards the request now, and relays the reply."""
         self._admission.count()
         if forwarding.is_websocket(self._request):
-            return await relay_websocket(self._shared.session, self._adapter.settings.url, self._request)
+            return await relay_websocket(self._shared.session, self._adapter.settings, self._request)
         async with await self._send(body) as reply:
             return await forwarding.relay(self._request, reply)
 

@@ -91,7 +91,7 @@ class ServiceFront:
 
     async def _forward_poll(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         body = request.content.iter_any() if request.body_exists else None
-        async with await forwarding.send(self._session, self._settings.url, request, body) as reply:
+        async with await forwarding.send(self._session, self._settings, request, body) as reply:
             start = b""
             if request.method == "GET" and path in self._settings.passive and body is None:
                 start = await self._replies.keep(request.raw_path, request.headers, reply)

@@ -6,7 +6,8 @@ from contextlib import suppress
 import aiohttp
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from vrammon.gate import forwarding
+from vrammon.gate import forwarding, hosts
+from vrammon.values.models import ServerSettings
 from vrammon.values.text import MIB
 
 MAX_MESSAGE_BYTES = 64 * MIB  # A message is held whole in memory. ComfyUI sends images this way.
@@ -16,12 +17,14 @@ HANDSHAKE_HEADERS = ("Connection", "Upgrade", "Sec-WebSocket-Key", "Sec-WebSocke
 WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-async def relay_websocket(session: aiohttp.ClientSession, url: str, request: web.BaseRequest) -> web.StreamResponse:
+async def relay_websocket(
+    session: aiohttp.ClientSession, settings: ServerSettings, request: web.BaseRequest
+) -> web.StreamResponse:
     """Relays messages both ways until one side closes. If the server does not upgrade, its reply is passed on."""
     try:
         server = await session.ws_connect(
-            forwarding.target_of(url, request),
-            headers=forwarding.end_to_end(request.headers, "sec-websocket-"),
+            forwarding.target_of(settings.url, request),
+            headers=forwarding.end_to_end(hosts.headers_for(settings, request), "sec-websocket-"),
             protocols=forwarding.list_items(request.headers, "Sec-WebSocket-Protocol"),
             autoping=False,
             max_msg_size=MAX_MESSAGE_BYTES,

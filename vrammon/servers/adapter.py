@@ -48,7 +48,8 @@ class Adapter(ABC):
             port=urlsplit(settings.url).port,
             unit=settings.unit,
             interrupt=settings.interrupt,
-            gated=settings.gate is not None,
+            gated=bool(settings.gates),
+            gate_ports=frozenset(port for _, port in settings.gates if port),
         )
 
     @classmethod

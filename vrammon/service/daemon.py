@@ -90,7 +90,7 @@ class Daemon:
             return None
 
     async def _open_gates(self) -> None:
-        if self._gates is None and any(server.gate for server in self.watcher.settings.servers):
+        if self._gates is None and any(server.gates for server in self.watcher.settings.servers):
             from vrammon.gate.gates import Gates
 
             self._gates = Gates(self.watcher, places.daemon_state(self._first_settings))

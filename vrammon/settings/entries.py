@@ -1,6 +1,7 @@
 """The entries of the configuration's lists: servers, models and hooks."""
 
 import re
+from itertools import combinations
 from typing import Annotated
 
 from msgspec import Struct, field, structs
@@ -8,12 +9,13 @@ from msgspec import Struct, field, structs
 from vrammon.servers import KINDS, service_names
 from vrammon.settings import units
 from vrammon.settings.section import Section, duration_between, keys_of, one_of, word
+from vrammon.values.addresses import Address, address_text, clash
 from vrammon.values.models import ServerSettings
 from vrammon.values.pci import pci_address
 from vrammon.values.reports import EVENTS
 
 SERVER_KEYS = ("kind", "name", "gpus", "unit", "interrupt")
-HTTP_KEYS = ("url", "gate", "api_key_file")
+HTTP_KEYS = ("url", "gate", "hosts", "api_key_file")
 PATH_KEYS = ("health", "passive")
 COMMAND_KEYS = ("test", "unload", "restore", "busy", "timeout")
 MORE_KEYS_BY_KIND = {"service": ("container", *PATH_KEYS, "timeout"), "command": COMMAND_KEYS + PATH_KEYS}
@@ -22,6 +24,7 @@ COMMAND_TIMEOUT_S = 60.0
 START_TIMEOUT_S = 300.0  # A service may compile kernels, or read its model from a slow disk.
 DEFAULT_PASSIVE_PATHS: tuple[str, ...] = ("/v1/models",)
 MAX_PASSIVE_PATHS = 32  # vrammon fetches each of them after every start.
+MAX_GATE_ADDRESSES = 8  # Each has its own limits on connections, and so on memory.
 HOOK_ACTIONS = ("command", "webhook", "notify")
 HOOK_KEYS = ("events", *HOOK_ACTIONS, "repeat", "timeout")
 HOOK_TIMEOUT_S = 10.0
@@ -58,7 +61,8 @@ def read_server(entry: Section) -> ServerSettings:
         unit=entry.get("unit", word, None),
         interrupt=entry.get("interrupt", units.flag, False),
         url=entry.get("url", _server_url, f"http://{units.LOOPBACK}:{port}" if port else ""),
-        gate=entry.get("gate", units.gate_address, None),
+        gates=_gate_addresses(entry),
+        hosts=frozenset(entry.many("hosts", units.host_name)),
         api_key_file=entry.file("api_key_file"),
         test=entry.argv("test"),
         unload=entry.argv("unload"),
@@ -73,6 +77,16 @@ def read_server(entry: Section) -> ServerSettings:
         if any(map(entry.has, HTTP_KEYS + PATH_KEYS)):
             return _with_http_paths(entry, server)
     return server
+
+
+def _gate_addresses(entry: Section) -> tuple[Address, ...]:
+    addresses = tuple(address for address in entry.many("gate", units.gate_address) if address)
+    if len(addresses) > MAX_GATE_ADDRESSES:
+        raise entry.error("gate", f"has {len(addresses)} addresses; the most is {MAX_GATE_ADDRESSES}")
+    for one, other in combinations(addresses, 2):
+        if clash(one, other):
+            raise entry.error("gate", f"{address_text(one)} and {address_text(other)} overlap; keep one of them")
+    return addresses
 
 
 def _require_commands(entry: Section) -> None:

@@ -1,6 +1,7 @@
 """The whole configuration."""
 
 from collections.abc import Mapping
+from itertools import product
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Literal, get_args
@@ -122,18 +123,17 @@ def _read(top: Section) -> Settings:
 def _read_servers(top: Section, listen: tuple[str, int] | None) -> tuple[ServerSettings, ...]:
     sections = top.sections("servers", entries.ALL_SERVER_KEYS, MAX_SERVERS)
     servers = tuple(map(entries.read_server, sections))
-    taken = {f"the url of {server.name}": units.url_address(server.url) for server in servers if server.url}
-    taken |= {"the address of `listen`": listen} if listen else {}
+    taken = {units.url_address(server.url): f"the url of {server.name}" for server in servers if server.url}
+    taken |= {listen: "the address of `listen`"} if listen else {}
     for place, (entry, server) in enumerate(zip(sections, servers, strict=True)):
         if any(server.name == other.name for other in servers[:place]):
             raise entry.error("name", f"two servers are called {server.name!r}; give each its own `name`")
         if server.url and any(server.url == other.url for other in servers[:place]):
             raise entry.error("url", "another server has the same URL; list each server once")
-        if server.gate:
-            for owner, address in taken.items():
-                if overlap(server.gate, address):
-                    raise entry.error("gate", f"{address_text(server.gate)} is {owner}; give it a port of its own")
-            taken[f"the gate of {server.name}"] = server.gate
+        for gate, (address, owner) in product(server.gates, taken.items()):
+            if overlap(gate, address):
+                raise entry.error("gate", f"{address_text(gate)} is {owner}; give it a port of its own")
+        taken |= dict.fromkeys(server.gates, f"the gate of {server.name}")
     return servers
 
 

@@ -110,6 +110,16 @@ def gate_address(text: str) -> tuple[str, int] | None:
         raise ValueError(f"{text!r} must be HOST:PORT with a port up to 65535, such as 127.0.0.1:11435") from None
 
 
+def host_name(text: str) -> str:
+    """Returns the name in lower case. People paste their clients' URL, so a scheme and a port are dropped."""
+    match = re.fullmatch(
+        r"(?:https?://)?([a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*)\.?(?::[0-9]+)?/?", text.strip().lower()
+    )
+    if not match:
+        raise ValueError(f"{text!r} must be one exact host name, such as gpubox.lan, with no pattern")
+    return match[1]
+
+
 def url_address(url: str) -> tuple[str, int]:
     parts = urlsplit(url)
     return parts.hostname or "", parts.port or {"https": 443}.get(parts.scheme, 80)

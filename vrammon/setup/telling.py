@@ -16,9 +16,10 @@ def findings(proposal: Proposal, *, gates: bool) -> Iterator[str]:
         int(str(each.get("gate", 0)).rpartition(":")[2]) for each in proposal.entries
     }
     for server in proposal.settings.servers:
-        gate = f"its gate at http://{address_text(server.gate)}" if server.gate else "no gate"
+        urls = " and ".join(f"http://{address_text(address)}" for address in server.gates)
+        gate = f"its gate at {urls}" if urls else "no gate"
         yield f"Already configured: {server.name}" + f" at {server.url}, with {gate}" * bool(server.url)
-        if server.url and not server.gate and gates:
+        if server.url and not server.gates and gates:
             yield f'  To make room before its loads, add `gate: "{free_gate(server.kind, taken)}"` to its entry.'
     for each in proposal.found:
         server_at = f"{each.sighting.kind} (pid {each.sighting.process.pid}) at {each.url}"

@@ -23,6 +23,13 @@ def overlap(one: Address, other: Address) -> bool:
     return one[1] == other[1] != 0 and (len(hosts) == 1 or wildcard_and_local)
 
 
+def clash(one: Address, other: Address) -> bool:
+    """Whether two addresses of this machine cannot both be listened on. IPv4 and IPv6 are listened on apart."""
+    if one[1] != other[1] or (":" in one[0]) != (":" in other[0]):
+        return False
+    return one == other or overlap(one, other) or (one[1] != 0 and (is_any(one[0]) or is_any(other[0])))
+
+
 def address_text(address: Address) -> str:
     host, port = address
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

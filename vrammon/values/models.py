@@ -164,7 +164,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     unit: str | None = None
     interrupt: bool = False
     url: str = ""
-    gate: tuple[str, int] | None = None
+    gates: tuple[tuple[str, int], ...] = ()  # The addresses of its gate.
+    hosts: frozenset[str] = frozenset()  # The names that its gate replaces in a Host header, in lower case.
     api_key_file: Path | None = None
     test: tuple[str, ...] = ()
     unload: tuple[str, ...] = ()

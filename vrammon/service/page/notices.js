@@ -29,7 +29,7 @@ function ofServer(server, remedyIfDown) {
       notice(
         "critical",
         `gate ${server.name}`,
-        ["The gate of ", who, " is closed:"],
+        ["The gate of ", who, server.gate ? " is partly closed:" : " is closed:"],
         `${server.gate_cause}. `,
         "Clients that use it cannot reach the server. Stop whatever has that address, or give the gate another.",
       ),
