@@ -17,6 +17,7 @@ class ComfyServer(LifelikeServer):
     adapter = ComfyUi
     declared = (("gpu_choice", "fixed"), ("drops", "never"))
     listed_share = 0.5  # On NVIDIA, PyTorch's figure leaves the weights out.
+    needs = None  # The GiB that the settings give as its `needs`.
 
     def __init__(self, world, traits):
         super().__init__(world, traits)
@@ -25,9 +26,25 @@ class ComfyServer(LifelikeServer):
         self.runner.is_ready = True
         self._jobs_done = 0  # Since it was last freed.
         self._must_free = False
+        self._measured = set()  # The workflows that have ended well, and left the queue empty, since the last failure.
 
     def use_of(self, workflow, options, keep_alive_s):
         return Use(self.runner.name, workflow)
+
+    def size_bytes(self, use):
+        _, peak = self.sizes[use.options]
+        return int(peak * GIB)
+
+    def need_bytes(self, use):
+        """A workflow has no estimate, so a gate may give it the whole GPU until it has been seen to run."""
+        if self.needs is not None:
+            return int(self.needs * GIB)
+        if use.options not in self._measured:
+            return self.world.capacity_bytes(self.gpus[0])
+        return max(int(peak * GIB) for _, peak in self.sizes.values())  # Its peaks cannot always be told apart.
+
+    def is_served_by(self, runner, use):
+        return False
 
     def examine(self, use):
         estimate = self.estimates.get(use.options)
@@ -64,7 +81,7 @@ class ComfyServer(LifelikeServer):
     def _start_job(self):
         ticket = self.runner.running[0]
         weights, peak = self.sizes[ticket.use.options]
-        self._begin_attempt(self.runner, int(peak * GIB))
+        self._begin_attempt(self.runner, ticket, {self.gpus[0]: self.size_bytes(ticket.use)})
         has_weights = self.runner.options == ticket.use.options
         load_s = 0 if has_weights else self.load_s
         steps = [] if has_weights else [(delay_s, weights * share) for delay_s, share in self._ramp()]
@@ -88,6 +105,10 @@ class ComfyServer(LifelikeServer):
         self._end_attempt(self.runner, "whole" if outcome == "served" else "failed")
         self.failed = {} if outcome == "served" else {self.runner.name: f"job {ticket.number}"}
         self._jobs_done += 1
+        if outcome == "failed":
+            self._measured.clear()
+        elif not self.runner.running:
+            self._measured.add(ticket.use.options)
         if self._must_free:
             self._free()
         if self.runner.running:

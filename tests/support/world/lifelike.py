@@ -47,6 +47,21 @@ class LifelikeServer(Server):
     def is_busy(self, name):
         return name in self.models and bool(self.models[name].running)
 
+    def size_bytes(self, use):
+        """Returns the most that the model of this request really takes."""
+        return int(self.sizes[self._size_key(use)] * GIB)
+
+    def need_bytes(self, use):
+        """Returns the most that a gate may rightly take this request to need."""
+        return max(self.size_bytes(use), self._estimate_bytes(use))
+
+    def is_served_by(self, runner, use):
+        """Whether the runner can answer this request without taking more memory than it was loaded with."""
+        return True
+
+    def runners(self):
+        return self.models.values()
+
     def processes(self):
         return [(self._process_fields(runner), runner.held) for runner in self.models.values()]
 
@@ -60,7 +75,12 @@ class LifelikeServer(Server):
             "kind_ports": frozenset([self.traits.port]),
         }
 
-    def _estimate_bytes(self, key):
+    def _size_key(self, use):
+        key = (use.model, use.options)
+        return key if key in self.sizes else use.model
+
+    def _estimate_bytes(self, use):
+        key = self._size_key(use)
         estimate = self.estimates.get(key, self.sizes[key])
         return estimate and int(estimate * GIB)
 
@@ -72,8 +92,11 @@ class LifelikeServer(Server):
         self.models[name] = Runner(name, self.world.new_pid(), options)
         return self.models[name]
 
-    def _begin_attempt(self, runner, size_bytes):
-        runner.attempt = Attempt(self.traits.name, runner.name, size_bytes, self.world.now)
+    def _begin_attempt(self, runner, ticket, peak):
+        size_bytes = self.size_bytes(ticket.use)
+        runner.attempt = Attempt(
+            self.traits.address, runner.name, peak, size_bytes, self.world.now, ticket.forwarded_at
+        )
         self.world.attempts.append(runner.attempt)
 
     def _end_attempt(self, runner, outcome):
@@ -81,10 +104,10 @@ class LifelikeServer(Server):
             runner.attempt.outcome = outcome
             runner.attempt.ended_at = self.world.now
 
-    def _load(self, runner, size_bytes, placement):
+    def _load(self, runner, ticket, placement):
         """Takes the bytes of `placement` over `load_s`. The rest of the model stays on the CPU."""
-        self._begin_attempt(runner, size_bytes)
-        runner.on_cpu = size_bytes - sum(placement.values())
+        self._begin_attempt(runner, ticket, placement)
+        runner.on_cpu = runner.attempt.size_bytes - sum(placement.values())
 
         def grow(share):
             if self._is_alive(runner) and not self._hold(runner, scaled(placement, share)):
@@ -116,7 +139,7 @@ class LifelikeServer(Server):
         runner.held = sizes
         for gpu, size in growth.items():
             if size < 0:
-                self.world.release_late(gpu, -size)
+                self.world.release(runner.name, gpu, -size)
         return True
 
     def _is_alive(self, runner):

@@ -3,7 +3,7 @@
 from tests.support.world.lifelike import LifelikeServer, spread
 from vrammon.servers.llamacpp import LlamaCpp
 from vrammon.values.models import Listed, Listing, Load, Use
-from vrammon.values.text import GIB, MIB
+from vrammon.values.text import MIB
 
 WEIGHTS_SHARE = 0.7  # Its list shows a model's weights, and not its context.
 WITH_FIT = {"spills": True, "hides_spills": True, "reserve": 1024 * MIB}  # Its traits under `--fit on`.
@@ -27,7 +27,7 @@ class LlamaServer(LifelikeServer):
     def examine(self, use):
         if use.model not in self.sizes:
             return None
-        return Load(use.model, self._estimate_bytes(use.model), variant="arguments")
+        return Load(use.model, self._estimate_bytes(use), variant="arguments")
 
     def listing(self, wanted):
         return Listing(tuple(self._listed(runner) for runner in self.models.values()), dict(self.failed))
@@ -37,7 +37,7 @@ class LlamaServer(LifelikeServer):
         if name not in self.sizes:
             self.world.finish(ticket, "failed")
             return
-        runner = self.models.get(name) or self._start_loading(name)
+        runner = self.models.get(name) or self._start_loading(ticket)
         if runner.is_ready:
             self._answer(runner, ticket)
         else:
@@ -47,13 +47,14 @@ class LlamaServer(LifelikeServer):
         if name in self.models:
             self._stop(self.models[name])
 
-    def _start_loading(self, name):
-        size_bytes = int(self.sizes[name] * GIB)
+    def _start_loading(self, ticket):
+        use = ticket.use
+        size_bytes = self.size_bytes(use)
         room = self._room()
         on_gpus = min(size_bytes, sum(room.values())) if self.traits.spills else size_bytes
-        self.failed.pop(name, None)
-        runner = self._start_runner(name)
-        self._load(runner, size_bytes, spread(on_gpus, room))
+        self.failed.pop(use.model, None)
+        runner = self._start_runner(use.model)
+        self._load(runner, ticket, spread(on_gpus, room))
         return runner
 
     def _load_failed(self, runner):

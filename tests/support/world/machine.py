@@ -27,13 +27,17 @@ class Machine(Clock):
         self.spilled = 0  # GiB of GTT that a discrete card uses.
         self.blind = False  # The counters cannot be read.
         self.release_s = 0  # How long the driver keeps the memory that a lifelike server has freed.
+        self.others_log = []  # The time, the GPU and the growth in bytes of each change in `others`.
+        self.release_log = []  # The time, the GPU, the bytes and the model of each free by a lifelike server.
         self._unreleased = dict.fromkeys(gpus, 0)
 
     def take(self, user, size, gpu=None):
         """Sets what another program holds."""
         key = (gpu or self.gpu, user)
-        self.drain_pool(size - self.others.get(key, 0))
+        growth = size - self.others.get(key, 0)
+        self.drain_pool(growth)
         self.others[key] = size
+        self.others_log.append((self.now, key[0], int(growth * GIB)))
 
     def show(self, user, pid, **fields):
         """Lets a scan find the process of this program or scripted model."""
@@ -59,8 +63,9 @@ class Machine(Clock):
         """New allocations come out of the page pool first."""
         self.pooled = max(0, self.pooled - max(0, size))
 
-    def release_late(self, gpu, size_bytes):
+    def release(self, model, gpu, size_bytes):
         """Keeps freed memory in use, and in no process, for `release_s`."""
+        self.release_log.append((self.now, gpu, size_bytes, model))
         if not self.release_s:
             return
 

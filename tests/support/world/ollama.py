@@ -4,7 +4,7 @@ from tests.support.world.clock import MOMENT_S
 from tests.support.world.lifelike import LifelikeServer, spread
 from vrammon.servers.ollama import Ollama
 from vrammon.values.models import Listed, Listing, Load, Use
-from vrammon.values.text import GIB, MIB
+from vrammon.values.text import MIB
 
 DEFAULT_OPTIONS = "num_ctx=4096"
 
@@ -34,7 +34,10 @@ class OllamaServer(LifelikeServer):
         if use.model not in self.sizes:
             return None
         options = use.options or DEFAULT_OPTIONS
-        return Load(use.model, self._estimate_bytes(self._size_key(use)), variant=options, options=options)
+        return Load(use.model, self._estimate_bytes(use), variant=options, options=options)
+
+    def is_served_by(self, runner, use):
+        return runner.options == (use.options or DEFAULT_OPTIONS)
 
     def listing(self, wanted):
         ready = [runner for runner in self.models.values() if runner.is_ready]
@@ -64,13 +67,9 @@ class OllamaServer(LifelikeServer):
         if name in self.models:
             self._expire(self.models[name])
 
-    def _size_key(self, use):
-        key = (use.model, use.options)
-        return key if key in self.sizes else use.model
-
     def _runner_for(self, use):
         runner = self.models.get(use.model)
-        return runner if runner and runner.options == (use.options or DEFAULT_OPTIONS) else None
+        return runner if runner and self.is_served_by(runner, use) else None
 
     def _use(self, runner, ticket):
         if ticket.use.keep_alive_s is not None:
@@ -89,14 +88,14 @@ class OllamaServer(LifelikeServer):
                 continue
             if not all(runner.is_ready for runner in self.models.values()):
                 return
-            size_bytes = int(self.sizes[self._size_key(use)] * GIB)
+            size_bytes = self.size_bytes(use)
             placement = self._place(size_bytes)
             if victim := self._victim_for(use, is_short=sum(placement.values()) < size_bytes):
                 self._expire(victim)
                 return
             runner = self._start_runner(use.model, use.options or DEFAULT_OPTIONS)
             self._keep_alive_s[runner] = self.keep_alive_s
-            self._load(runner, size_bytes, placement)
+            self._load(runner, self._queue[0], placement)
 
     def _place(self, size_bytes):
         room = self._room()

@@ -42,7 +42,9 @@ class Attempt:
 
     server: str
     model: str
-    size_bytes: int
+    peak: dict  # The bytes that it holds on each GPU at the most.
+    size_bytes: int  # What it takes when it is whole.
     began_at: float
+    asked_at: float  # When the request that caused it was sent on to the server.
     outcome: str = "loading"  # It ends whole, spilled, failed or abandoned.
     ended_at: float | None = None

@@ -18,7 +18,7 @@ class ScriptedServer(Server):
         self.models = {}
         self.requests = {}  # How many are running, by model.
         self._gpus = {}  # Where each model is.
-        self._asleep = None
+        self.asleep = None
 
     def load(self, name, size, on=None, **fields):
         self.models[name] = Listed(name, int(size * GIB), **fields)
@@ -83,17 +83,17 @@ class ScriptedServer(Server):
             self.world.after(POLL_S, lambda: self.unload(name))
             return
         model = self.models.pop(name)
-        self._asleep = structs.replace(model, busy=model.busy and None)
+        self.asleep = structs.replace(model, busy=model.busy and None)
         self.world.extra.pop(name, None)
         if not self.frees:
             self.world.take(("leak", len(self.world.unloads)), model.size / GIB)
         if self.world.reclaim is None:  # An older kernel keeps the pages in its pool.
             self.world.pooled += model.size / GIB
         if self.return_s is not None:
-            again = structs.replace(self._asleep, activity=self.world.now)
+            again = structs.replace(self.asleep, activity=self.world.now)
             self.world.after(self.return_s, lambda: self.models.setdefault(name, again))
 
     def restore(self, name):
-        model = self._asleep or Listed(name, int(self.sizes[name] * GIB))
+        model = self.asleep or Listed(name, int(self.sizes[name] * GIB))
         self.models[model.name] = model
         self._gpus.setdefault(model.name, [self.world.gpu])

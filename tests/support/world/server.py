@@ -29,6 +29,9 @@ class Server:
     def meet_new_daemon(self):
         """Forgets what its adapter had learnt."""
 
+    def runners(self):
+        return []
+
     def processes(self):
         """Returns the fields of each of its processes, with that process's bytes by GPU."""
         return []

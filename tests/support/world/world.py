@@ -189,6 +189,10 @@ class World(Machine):
 
     # What a test sees.
 
+    def promised_bytes(self, gpu, since):
+        """Returns what launches want beyond what they hold. A story that has launches tells that to its referee."""
+        return 0
+
     @property
     def shortfalls(self):
         """The loads and renders of the lifelike servers that failed or spilled."""
@@ -205,6 +209,16 @@ class World(Machine):
     @property
     def levels(self):
         return [event.event for event in self.events if event.event in LEVEL_EVENTS]
+
+    def picture(self):
+        """Describes what the lifelike servers hold, in GiB on each GPU, with a star for each running request."""
+        parts = []
+        for server in self.servers.values():
+            for runner in server.runners():
+                sizes = "+".join(f"{size / GIB:.1f}" for size in runner.held.values())
+                if runner.held or not runner.is_ready:
+                    parts.append(f"{runner.name}={sizes}{'*' * len(runner.running)}")
+        return " ".join(parts)
 
     def told(self, name):
         return [event for event in self.events if event.event == name]
