@@ -7,7 +7,7 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import gate, growth, idle, speed
+from tests.bench import gate, growth, idle, speed, workload
 from tests.bench.rig import Row
 from tests.judgement import scores
 from tests.judgement.scenarios import SCENARIOS
@@ -40,6 +40,7 @@ GROUPS = {
     "scale": growth.scale,
     "soak": growth.soak,
     "judgement": judgement,
+    "workload": workload.workload,
 }
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from tests.support.world.clock import MOMENT_S
 from tests.support.world.lifelike import LifelikeServer, spread
 from vrammon.servers.ollama import Ollama
 from vrammon.values.models import Listed, Listing, Load, Use
-from vrammon.values.text import MIB
+from vrammon.values.text import GIB, MIB
 
 DEFAULT_OPTIONS = "num_ctx=4096"
 
@@ -15,6 +15,7 @@ class OllamaServer(LifelikeServer):
     adapter = Ollama
     declared = (("reserve", 457 * MIB), ("gpu_choice", "freest"), ("drops", "memory"))
     keep_alive_s = 300.0
+    overstates = 0  # It lists its budget for a model, which is this many GiB more than the model holds.
 
     def __init__(self, world, traits):
         super().__init__(world, traits)
@@ -45,6 +46,10 @@ class OllamaServer(LifelikeServer):
             self._has_asked_for_weights.update(runner.name for runner in ready)
         self._shapes = {runner.name: self._shape_and_loads(runner) for runner in ready}
         return Listing(tuple(self._listed(runner) for runner in ready))
+
+    def listed_bytes(self, runner):
+        held_bytes = sum(runner.held.values())
+        return held_bytes and held_bytes + int(self.overstates * GIB)
 
     def serve(self, ticket):
         if ticket.use.model not in self.sizes:
@@ -119,12 +124,12 @@ class OllamaServer(LifelikeServer):
         def check():
             if not self._is_alive(runner) or runner.running or not runner.is_ready:
                 return
-            if self.world.now >= self._expires_at(runner):
+            if self.world.now >= self.expires_at(runner):
                 self._stop(runner)
 
         self.world.after(self._keep_alive_s[runner] + MOMENT_S, check)
 
-    def _expires_at(self, runner):
+    def expires_at(self, runner):
         return runner.used_at + self._keep_alive_s[runner]
 
     def _loaded(self, runner):
@@ -151,8 +156,8 @@ class OllamaServer(LifelikeServer):
         return shape, loads + (shape != earlier_shape)
 
     def _listed(self, runner):
-        on_gpu = sum(runner.held.values())
-        expires_at = self._expires_at(runner)
+        on_gpu = self.listed_bytes(runner)
+        expires_at = self.expires_at(runner)
         return Listed(
             runner.name,
             size=on_gpu or runner.on_cpu,
