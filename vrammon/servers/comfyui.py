@@ -8,6 +8,7 @@ from msgspec import Raw, Struct, field
 from vrammon.plumbing.errors import CallError
 from vrammon.servers.adapter import Adapter, Program
 from vrammon.servers.calls import Call, Headers, WantedFields
+from vrammon.servers.comfyui_workflow import read_workflow
 from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter
 from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 from vrammon.values.text import MIB
@@ -62,6 +63,7 @@ class ComfyUi(HttpAdapter):
     kind, port = "comfyui", 8188
     abilities = Abilities(one_model=True, drains=True, remembers_use=True, spills=True, queues_jobs=True)
     loading_routes = r"POST (/api)?/prompt"
+    status_sockets = r".*"  # Its sockets only report progress.
     body_fields: ClassVar[WantedFields] = {"prompt": 2 * MIB}  # The whole workflow. A large one has about 1 MiB.
     error_body = staticmethod(_error)
 
@@ -105,11 +107,14 @@ class ComfyUi(HttpAdapter):
         self._seen.jobs = 0
 
     def use_of(self, call: Call) -> Use | None:
-        return Use(self.traits.name) if "prompt" in call.fields else None
+        if "prompt" not in call.fields:
+            return None
+        workflow = read_workflow(call.fields["prompt"])
+        return Use(self.traits.name, workflow.digest, calls_ports=workflow.ports)
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         on_cpu = all(device.type == "cpu" for device in (await self.get("/system_stats", Stats, headers)).devices)
-        return Load(self.traits.name, device="elsewhere" if on_cpu else "gpu")
+        return Load(self.traits.name, variant=use.options or "", device="elsewhere" if on_cpu else "gpu")
 
     async def _last_job(self) -> tuple[str | None, bool]:
         """Its id, which is empty before the first and None if that cannot be read, and whether it ran out of memory."""

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 TIMEOUT_S = 3.0
 UNLOAD_TIMEOUT_S = PROBE_TIMEOUT_S = 10.0
+LOAD_TIMEOUT_S = 600.0  # A large model on a slow disk takes minutes.
+MESSAGE_HEAD_BYTES = 256  # A WebSocket's message says what it is within this much.
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=1000)]
 Bytes = Annotated[int, msgspec.Meta(ge=0, le=2**60)]
@@ -35,9 +37,13 @@ class NeedsKey(Refused):
 
 class HttpAdapter(Adapter):
     loading_routes: ClassVar[str]  # matches "METHOD /path" of whatever may load a model
+    model_routes: ClassVar[str] = "(?!)"  # The same for requests that reach a model although they load none.
+    status_sockets: ClassVar[str] = "(?!)"  # Matches the paths of WebSockets whose messages are no use of a model.
+    status_messages: ClassVar[re.Pattern[bytes] | None] = None  # Finds such a message on any other WebSocket.
     body_fields: ClassVar[WantedFields] = short_fields("model")  # A gate reads only these for `use_of`.
     private_routes: ClassVar[str] = "(?!)"  # matches the paths that a gate off loopback refuses
     failed_load_signs: ClassVar[tuple[bytes, ...]] = ()  # in the body of a 5xx
+    failed_load_in_stream: ClassVar[re.Pattern[bytes] | None] = None  # Finds a failure in the body of a 200.
     port_setting: ClassVar[str] = "--port {port}"  # how it is told to listen elsewhere
     error_body = staticmethod(openai_error)
 
@@ -58,6 +64,24 @@ class HttpAdapter(Adapter):
         """What a call on one of the `loading_routes` would load, if anything."""
         name = call.field("model", str) if call.method == "POST" else call.query.get("model")
         return Use(name) if name else None
+
+    def is_use(self, method: str, path: str) -> bool:
+        """Whether a request that loads nothing reaches a model all the same."""
+        return re.fullmatch(self.model_routes, f"{method} {path}") is not None
+
+    def model_at(self, path: str) -> str | None:
+        """Returns the model that such a request, or a WebSocket, reaches. None means that it may be any."""
+        return None
+
+    def is_status_socket(self, path: str) -> bool:
+        return re.fullmatch(self.status_sockets, path) is not None
+
+    def is_status_message(self, message: bytes) -> bool:
+        return bool(self.status_messages and self.status_messages.search(message, endpos=MESSAGE_HEAD_BYTES))
+
+    def use_of_message(self, message: bytes) -> Use | None:
+        """Returns what a client's message on a WebSocket would load, if anything."""
+        return None
 
     @abstractmethod
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from tests.support.standins.base import StandIn
+from tests.support.standins.websocket import WebSocket
 from vrammon.values.text import GIB, MIB
 
 OUT_OF_MEMORY = {"exception_type": "torch.OutOfMemoryError", "exception_message": "you ran out of memory on your GPU"}
@@ -28,6 +29,8 @@ class ComfyUi(StandIn):
                 return 200, {"exec_info": {"queue_remaining": self.queued}}
             case "GET", "/system_stats":
                 return 200, {"system": {"os": "linux", "comfyui_version": "0.23.0"}, "devices": [self._device()]}
+            case "GET", "/ws":
+                return self._report_status
             case "GET", "/history":
                 return 200, dict(list(self.history.items())[-int(request.query.get("max_items", 0)) :])
             case "POST", "/prompt" if not (request.body or {}).get("prompt"):
@@ -44,6 +47,12 @@ class ComfyUi(StandIn):
         job, self.queued = str(uuid.uuid4()), self.queued + 1
         threading.Thread(target=self._work, args=(job,), daemon=True).start()
         return job
+
+    def _report_status(self, handler):
+        """Speaks all the time, as it does with the common monitoring extensions."""
+        socket = WebSocket(handler)
+        while not self.closing.wait(0.05):
+            socket.send('{"type": "status"}')
 
     def _device(self):
         held = sum(model.size for model in self.models.values())
