@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 PYTEST := -m pytest --numprocesses $(WORKERS) --maxschedchunk 1
-SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes
+SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes test-services
 
 HOME_DIR := $(PREFIX)/lib/vrammon
 DRAFT := $(DESTDIR)$(HOME_DIR).new
@@ -25,6 +25,9 @@ UNIT := $(DESTDIR)$(PREFIX)/lib/systemd/system/vrammon.service
 USERS := $(DESTDIR)$(PREFIX)/lib/sysusers.d/vrammon.conf
 CONFIG := $(DESTDIR)/etc/vrammon/vrammon.yaml
 SETUPS_UNIT := $(if $(FOR_SYSTEM),$(DESTDIR)/etc/systemd/system,$(or $(XDG_CONFIG_HOME),$(HOME)/.config)/systemd/user)/vrammon.service
+# `vrammon setup` writes these, so that the service may start and stop the services in its configuration.
+PERMISSION := "$(DESTDIR)/etc/polkit-1/rules.d/50-vrammon-services.rules" \
+	"$(DESTDIR)"/etc/systemd/system/vrammon-container-*.service
 SYSTEMCTL := systemctl$(if $(FOR_SYSTEM),, --user)
 LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 2>&1
 RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
@@ -69,6 +72,7 @@ uninstall:
 	@if $(LIVE_SYSTEMD) && $(RUNS_THIS_COPY); then $(SYSTEMCTL) disable --now vrammon; fi
 	@if grep -qs '^# Written by `vrammon setup`' "$(SETUPS_UNIT)" && grep -qF "ExecStart=$(COMMAND) " "$(SETUPS_UNIT)"; \
 		then rm "$(SETUPS_UNIT)"; fi
+	$(if $(FOR_SYSTEM),rm -f $(PERMISSION))
 	rm -rf "$(DESTDIR)$(HOME_DIR)" "$(SHARE)/vrammon"
 	rm -f "$(DESTDIR)$(COMMAND)" "$(UNIT)" "$(USERS)" "$(SHARE)/man/man1/vrammon.1" "$(SHARE)/zsh/site-functions/_vrammon" \
 		"$(SHARE)/bash-completion/completions/vrammon" "$(SHARE)/fish/vendor_completions.d/vrammon.fish"

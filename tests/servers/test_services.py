@@ -186,7 +186,7 @@ async def test_a_missing_runtime_is_named(adapt, folder, monkeypatch):
 
 async def test_the_systems_service_never_runs_a_container_runtime(managers, adapt, monkeypatch):
     monkeypatch.setattr(service_containers, "is_daemon_user", lambda: True)
-    with pytest.raises(CallError, match="`sudo vrammon setup` installs it"):
+    with pytest.raises(CallError, match="`sudo vrammon setup`"):
         await adapt(managers.add("tts", "docker").entry()).models()
     assert managers.commands == ["systemctl --no-ask-password start -- vrammon-container-inspect-tts.service"]
 

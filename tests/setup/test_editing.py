@@ -4,7 +4,7 @@ import pytest
 
 import vrammon
 from tests.support.product import REPOSITORY
-from vrammon.setup.editing import with_servers
+from vrammon.setup.editing import with_dry_run, with_servers
 
 NEW = '{kind: vllm, url: "http://127.0.0.1:8000"}'
 ENTRIES = [{"kind": "vllm", "url": "http://127.0.0.1:8000"}]
@@ -98,3 +98,53 @@ def test_a_line_that_is_saved_while_it_waits_for_an_answer_is_not_lost(host, oll
     monkeypatch.setattr("click.confirm", lambda *_, **__: host.write("interval: 2s\n") or True)
     done = host.run("setup")
     assert (done.returncode, host.config.read_text()) == (1, "interval: 2s\n") and "changed meanwhile" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "eviction:\n  @\n"),
+        ("interval: 2s # slow\r\n", "interval: 2s # slow\r\neviction:\r\n  @\r\n"),
+        ("eviction:\n  dry_run: false # mine\n", "eviction:\n  @ # mine\n"),
+        ("eviction:\n    # mine\n    min_idle: 1s\n", "eviction:\n    # mine\n    @\n    min_idle: 1s\n"),
+        ("eviction: {min_idle: 1s}\n", "eviction: {@, min_idle: 1s}\n"),
+        ("eviction: # none\nmodels:\n", "eviction: {@} # none\nmodels:\n"),
+        ('{"interval": "2s"}', '{eviction: {@}, "interval": "2s"}'),
+    ],
+)
+def test_only_the_dry_run_is_set(before, after):
+    assert with_dry_run(before.encode()).decode() == after.replace("@", "dry_run: true")
+
+
+def test_a_dry_run_is_shown_written_and_explained(host, ollama_standin):
+    said = host.setup("--dry-run")
+    assert vrammon.Settings.load(host.config).eviction.dry_run
+    assert "gets `dry_run: true`" in said
+    assert "To end it, write `dry_run: false`" in said
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "when"),
+    [(None, (), "running_out"), (None, ("--no-gates",), "contended"), ("", (), "contended")],
+)
+def test_only_a_new_configuration_with_gates_evicts_when_running_out(host, ollama_standin, before, options, when):
+    if before is not None:
+        host.write(before)
+    host.setup(*options)
+    assert vrammon.Settings.load(host.config).eviction.when == when
+    assert ("write `when: contended`" in host.config.read_text()) == (when == "running_out")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_remarked"),
+    [
+        ("eviction: {when: running_out}\nthresholds: {critical: {above: 85%}}", True),
+        ("eviction: {when: running_out}\ngpus: {'03:00.0': {thresholds: {critical: {above: 85%}}}}", True),
+        ("eviction: {when: running_out}\nthresholds: {warning: {above: 70%}, emergency: {above: 99%}}", False),
+        ("thresholds: {critical: {above: 85%}}", False),
+    ],
+)
+def test_check_config_remarks_on_a_threshold_that_evicts_nothing(host, text, is_remarked):
+    host.write(text)
+    done = host.run("check-config")
+    assert (done.returncode, "evicts nothing" in done.stderr) == (0, is_remarked)

@@ -150,7 +150,7 @@ def test_a_server_whose_models_cannot_go_is_named_with_the_remedy(host, standins
     host.add(10, "vllm", vllm.port)
     host.add(11, "llama-server", free_port(), "-m", "one.gguf")
     said = host.setup()
-    assert "--enable-sleep-mode" in said and "Left out llama.cpp (pid 11)" in said and "serves one model" in said
+    assert "--enable-sleep-mode" in said and "Left out llama.cpp (pid 11)" in said and "only if it is stopped" in said
 
 
 class TestDoctor:

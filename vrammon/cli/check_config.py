@@ -1,7 +1,7 @@
 import click
 
 from vrammon.cli.common import Here, remark, works_here
-from vrammon.doctor.setting_checks import idle_settings, open_gates
+from vrammon.doctor.setting_checks import idle_settings, ignored_thresholds, open_gates
 from vrammon.machine.reader import Reader
 from vrammon.policy.gpus.levels import ignored_limits
 from vrammon.policy.gpus.pressure import measure
@@ -19,7 +19,8 @@ def command(here: Here) -> None:
     if settings.eviction.when != "running_out" and all(threshold.level == "warning" for threshold in levels):
         why = " The warning is above the default one, which drops that." * ("critical" in settings.thresholds.overtaken)
         remark(f"No critical level is in force, so pressure evicts only below host_floor.{why}")
-    remark(*(f"{finding.problem} {finding.remedy}" for finding in (*idle_settings(settings), *open_gates(settings))))
+    findings = [*idle_settings(settings), *ignored_thresholds(settings), *open_gates(settings)]
+    remark(*(f"{finding.problem} {finding.remedy}" for finding in findings))
     sample = Reader(here.files, settings).read_without_asking()
     for reading in sample.readings:
         gpu = measure(reading, sample.host, settings)

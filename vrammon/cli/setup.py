@@ -1,6 +1,10 @@
+"""`vrammon setup`: surveys the machine, asks, and then writes the configuration and starts the service."""
+
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -9,61 +13,117 @@ from vrammon.machine.files import Files
 from vrammon.settings import ConfigError, places
 from vrammon.values.text import printable
 
+if TYPE_CHECKING:
+    from vrammon.setup.offers import Offer
+    from vrammon.setup.proposal import Proposal
+    from vrammon.setup.starting import Start
+
+NOT_CONFIRMED = "Nothing was done. `--yes` goes on without asking."
+
 
 @click.command("setup")
-@click.option("--yes", is_flag=True, help="Do not ask.")
+@click.option("--yes", is_flag=True, help="Do not ask. This adds no service.")
+@click.option("--service", "names", multiple=True, metavar="NAME", help="Add this unit or container as a service.")
+@click.option("--dry-run", is_flag=True, help="Start the service with dry_run: true, so that it evicts nothing.")
 @click.option("--print", "only_print", is_flag=True, help="Only print the configuration that it would write.")
 @click.option("--no-gates", is_flag=True, help="Give the servers no gates.")
 @config_option
 @root_option
-def command(yes: bool, only_print: bool, no_gates: bool, config: str | None, root: str | None) -> None:
+def command(
+    yes: bool,
+    names: tuple[str, ...],
+    dry_run: bool,
+    only_print: bool,
+    no_gates: bool,
+    config: str | None,
+    root: str | None,
+) -> None:
     """Find the servers, write the configuration, and start the service."""
-    from vrammon.setup import editing, starting, telling, units
-    from vrammon.setup.proposal import propose
+    from vrammon.setup import starting, telling
+    from vrammon.setup.proposal import propose, survey_of
 
-    files, named, is_root = Files(root or "/"), places.named_config(config), os.geteuid() == 0
-    path = Path(os.path.abspath(named or (places.system_config() if is_root else places.user_config())))
-    try:
-        proposal = propose(files, path, gates=not no_gates)
-    except ConfigError as error:
-        fail(WRONG_CALL, *str(error).splitlines())
-    except OSError as error:
-        fail(WRONG_CALL, _explained(error))
+    if names and no_gates:
+        fail(WRONG_CALL, "A service needs a gate, so --service cannot go with --no-gates.")
+    files = Files(root or "/")
+    named_config = places.named_config(config)
+    usual_config = places.system_config() if os.geteuid() == 0 else places.user_config()
+    path = Path(os.path.abspath(named_config or usual_config))
+    gates = not no_gates
+    with _failing_with(WRONG_CALL):
+        survey = survey_of(files, path, services=gates)
+        offers = [offer for offer in survey.offers if offer.entry]
+        agreed = [offer for offer in offers if any(map(offer.is_called, names))]
+        proposal = propose(survey, agreed, gates=gates, dry_run=dry_run)
+    say = remark if only_print else _say
+    say(*telling.findings(proposal, gates=gates))
+    _check_names(names, proposal, agreed)
     if only_print:
-        remark(*telling.findings(proposal, gates=not no_gates))
+        remark(*(telling.how_to_add(offer) for offer in offers if offer not in agreed))
         click.echo(proposal.after, nl=False)
         return
 
-    _say(telling.findings(proposal, gates=not no_gates))
-    try:
-        start = starting.start_for(files, proposal.settings, path, is_named=bool(named))
-    except (OSError, units.ServiceError) as error:
-        fail(NO, *f"Nothing was done: {_explained(error)}".splitlines())
-    plan = [*telling.changes(proposal), *start.plan]
-    _say(["", *plan] if plan else [])
-    if plan and not yes and not _is_confirmed():
-        fail(NO, "Nothing was done. `--yes` goes on without asking.")
-    try:
+    with _failing_with(NO, "Nothing was done: "):
+        start = starting.start_for(files, survey.settings, path, is_named=bool(named_config))
+    if not yes:
+        agreed = [offer for offer in offers if offer in agreed or _ask(telling.question(offer), default=False)]
+        with _failing_with(WRONG_CALL):
+            proposal = propose(survey, agreed, gates=gates, dry_run=dry_run)
+    _say(*(telling.how_to_add(offer) for offer in offers if offer not in agreed))
+    _carry_out(proposal, start, asks=not yes)
+
+
+def _check_names(names: Iterable[str], proposal: "Proposal", agreed: Sequence["Offer"]) -> None:
+    """Ends the command if a `--service` is neither offered nor in the configuration already."""
+    from vrammon.discovery.sightings import names_in
+
+    configured = names_in(proposal.survey.settings)
+    for name in names:
+        if not any(offer.is_called(name) for offer in agreed) and configured.isdisjoint((name, f"{name}.service")):
+            remedy = "Start it, and give the name of its unit or container."
+            fail(WRONG_CALL, f"Nothing was done: no service called {name} was found. {remedy}")
+
+
+def _carry_out(proposal: "Proposal", start: "Start", *, asks: bool) -> None:
+    """Shows every change, asks once, and makes them."""
+    from vrammon.discovery.permission import NO_PERMISSION, needed_permission
+    from vrammon.setup import editing, permitting, telling, units
+
+    with _failing_with(NO, "Nothing was done: "):
+        permission = needed_permission(proposal.settings) if start.is_systems_service else NO_PERMISSION
+    plan = [*telling.changes(proposal), *permitting.plan(permission), *start.plan]
+    if plan:
+        _say("", *plan)
+        if asks and not _ask("Go on?", default=True):
+            fail(NO, NOT_CONFIRMED)
+    with _failing_with(NO, "It did not finish: "):
         start.before_writing()
-        editing.write_privately(path, proposal.before, proposal.after, units.group())
+        editing.write_privately(proposal.survey.path, proposal.survey.before, proposal.after, units.group())
+        permitting.install(permission)
         start.after_writing()
-    except (OSError, ConfigError, units.ServiceError) as error:
-        fail(NO, *f"It did not finish: {_explained(error)}".splitlines())
-    _say(["", *start.result, *telling.next_steps(proposal, for_the_service=bool(units.group()))])
+    _say("", *start.result, *permitting.remarks(permission))
+    _say(*telling.next_steps(proposal, for_the_service=bool(units.group())))
 
 
-def _say(lines: Iterable[str]) -> None:
+@contextmanager
+def _failing_with(status: int, prefix: str = "") -> Iterator[None]:
+    """Turns an error that `setup` expects into its message and an exit status."""
+    from vrammon.setup.units import ServiceError
+
+    try:
+        yield
+    except (OSError, ConfigError, ServiceError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        fail(status, *f"{prefix}{cause}".splitlines())
+
+
+def _say(*lines: str) -> None:
     for line in lines:
         click.echo(printable(line))
 
 
-def _explained(error: Exception) -> str:
-    return f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
-
-
-def _is_confirmed() -> bool:
+def _ask(question: str, *, default: bool) -> bool:
     try:
-        return click.confirm("Go on?", default=True)
-    except click.Abort:  # Ctrl-C, or nobody is there to answer
+        return click.confirm(printable(question), default=default)
+    except click.Abort:  # The user pressed Ctrl-C, or nobody is there to answer.
         click.echo()
-        return False
+        fail(NO, NOT_CONFIRMED)

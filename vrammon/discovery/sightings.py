@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vrammon.discovery.containers import describe_container
 from vrammon.machine.files import Files
 from vrammon.machine.identity import Identities, Listener, listeners, parent_of, uid_of
 from vrammon.servers import KINDS
+from vrammon.servers.llamacpp import LlamaCpp
 from vrammon.settings import Settings, units
-from vrammon.values.addresses import address_text, is_any
+from vrammon.values.addresses import Address, address_text, is_any
 from vrammon.values.hardware import Process
 from vrammon.values.models import ServerSettings
 
@@ -25,7 +27,7 @@ class Sighting(NamedTuple):
     @property
     def is_one_model(self) -> bool:
         """A llama-server that is no router can only be stopped."""
-        return bool(self.process.weights) and not KINDS[self.kind].abilities.hides_loading
+        return self.kind == LlamaCpp.kind and bool(self.process.weights)
 
     @property
     def likeliest_url(self) -> str:
@@ -39,6 +41,7 @@ def sightings(files: Files, settings: Settings) -> list[Sighting]:
     """Those that the settings lack. Those whose ports are known come first, and no guess gets one of these."""
     every = sorted(listeners(files).values())
     seen = [_sight(files, process, every) for process in (Identities(files).servers() if files.is_live else ())]
+    seen = [sighting for sighting in seen if not _is_in_a_configured_container(sighting.process, settings)]
     unmatched = [server for server in settings.servers if seen and _is_here(server)]
     gates = [gate for server in settings.servers for gate in server.gates]
     taken = {address[1] for address in (settings.listen, *gates) if address}
@@ -51,6 +54,28 @@ def sightings(files: Files, settings: Settings) -> list[Sighting]:
             found.append(sighting._replace(urls=urls))
         taken |= set() if sighting.is_guess else sighting.urls.keys()
     return found
+
+
+def url_at(address: Address) -> str:
+    """Returns the URL at which this machine reaches a listener."""
+    host, port = address
+    return f"http://{address_text((units.LOOPBACK if is_any(host) else host, port))}"
+
+
+def names_in(settings: Settings) -> set[str]:
+    """Returns every word of the settings that may name a unit or a container, with and without `.service`."""
+    words = {word for server in settings.servers for word in (server.unit, server.container, *server.unload) if word}
+    return words | {f"{word}.service" for word in words}
+
+
+def _is_in_a_configured_container(process: Process, settings: Settings) -> bool:
+    """Whether the process is in the container of a service. Only the runtime knows a container's name."""
+    services = [server for server in settings.servers if server.kind == "service"]
+    if not (process.container and services):
+        return False
+    if container := describe_container(process.container):
+        return bool({container.name, container.unit} & names_in(settings))
+    return any(server.container for server in services)  # This user may not ask, so it could be any of them.
 
 
 def _sight(files: Files, process: Process, every: Sequence[Listener]) -> Sighting:
@@ -69,9 +94,7 @@ def _sight(files: Files, process: Process, every: Sequence[Listener]) -> Sightin
 
     ports = [*usual_first(own), *usual_first(of_its_user)[:MOST_GUESSES], *[usual] * is_guess]
     hosts = dict.fromkeys(ports, units.LOOPBACK) | {each.port: each.host for each in reversed(every)}
-    urls = {
-        port: f"http://{address_text((units.LOOPBACK if is_any(hosts[port]) else hosts[port], port))}" for port in ports
-    }
+    urls = {port: url_at((hosts[port], port)) for port in ports}
     return Sighting(process, kind, urls, is_guess, hosts)
 
 
@@ -101,6 +124,8 @@ def _is_entry_of(server: ServerSettings, sighting: Sighting) -> bool:
         return True
     if not server.url:
         return bool(process.unit and {process.unit, process.unit.removesuffix(".service")} & set(server.unload))
+    if server.kind in ("service", "command"):  # Either may be any program.
+        return not sighting.is_guess and units.url_address(server.url)[1] in sighting.urls
     # Where its port cannot be seen at all, an entry of its kind that fits no other process is taken to be its own.
     is_unseen = sighting.is_guess and (bool(process.container) or len(sighting.urls) == 1)
     return server.kind == sighting.kind and (is_unseen or units.url_address(server.url)[1] in sighting.urls)

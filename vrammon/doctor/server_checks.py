@@ -12,10 +12,19 @@ from vrammon.values.messages import SERVER_DOWN_REMEDY
 from vrammon.values.names import Patterns
 from vrammon.values.text import size_text
 
+OFFER_AS_SERVICE = (
+    "Run it in a systemd unit or a container. `vrammon setup` then offers to make it a service, "
+    "which vrammon stops when it is idle and starts on a request."
+)
+
 
 def servers_down(exam: Examination) -> Iterator[Finding]:
     keyless = {each.name for each in exam.settings.servers if each.api_key_file and not each.api_key_file.exists()}
-    for server in exam.view.status.servers:
+    # The daemon may be permitted to look at a container that this user may not.
+    services = {each.name for each in exam.settings.servers if each.kind == "service"}
+    daemons_view = {server.name: server for server in exam.status.servers if server.name in services}
+    for own_view in exam.view.status.servers:
+        server = daemons_view.get(own_view.name, own_view)
         if server.up is False and server.name not in keyless:
             where = f" at {server.url}" if server.url else ""
             yield Finding(f"server {server.name}", f"It is down{where}: {server.cause}.", SERVER_DOWN_REMEDY)
@@ -100,20 +109,25 @@ def unlisted_servers(exam: Examination) -> Iterator[Finding]:
     """They are not contacted, as only `setup` is asked to do that."""
     found: dict[str, Sighting] = {}
     for each in exam.unlisted:
-        found.setdefault(each.likeliest_url, each)
+        if each.is_one_model:
+            problem = f"{each.kind} (pid {each.process.pid}) serves one model, which is never evicted."
+            yield Finding("servers", problem, OFFER_AS_SERVICE)
+        else:
+            found.setdefault(each.likeliest_url, each)
     if not found:
         return
-    entries = entries_for([(each, url) for url, each in found.items()], exam.settings, gates=True)
+    entries = entries_for([{"kind": each.kind, "url": url} for url, each in found.items()], exam.settings, gates=True)
     heading, *lines = block_text(entries).splitlines()
     names = ", ".join(f"{each.kind} (pid {each.process.pid})" for each in found.values())
-    guessed = ", ".join(each.kind for each in found.values() if each.is_guess and not each.is_one_model)
+    guessed = ", ".join(each.kind for each in found.values() if each.is_guess)
     doubt = f", which confirms the port that is guessed for {guessed}" if guessed else ""
     where = "under `servers`" if exam.settings.servers else "to the configuration, in place of any empty `servers:`"
-    how = "Add this" if any("url" not in entry for entry in entries) else f"Run `vrammon setup`{doubt}. Or add this"
     yield Finding(
         "servers",
         f"The configuration lacks {names}, whose models are never evicted.",
-        "\n".join([f"{how} {where}:", *[heading] * (not exam.settings.servers), *lines]),
+        "\n".join(
+            [f"Run `vrammon setup`{doubt}. Or add this {where}:", *[heading] * (not exam.settings.servers), *lines]
+        ),
     )
 
 

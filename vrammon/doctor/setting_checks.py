@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from vrammon.doctor.finding import Finding
 from vrammon.servers import KINDS
 from vrammon.settings import Settings
+from vrammon.settings.thresholds import DEFAULTS
 from vrammon.values.addresses import address_text, is_loopback
 from vrammon.values.names import Patterns
 
@@ -16,7 +17,7 @@ SUBJECT = "configuration"
 def idle_settings(settings: Settings) -> Iterator[Finding]:
     for server in settings.servers:
         subject = f"server {server.name}"
-        if not server.url and not server.busy and not server.interrupt:
+        if server.kind == "command" and not server.gates and not server.busy and not server.interrupt:
             problem = f"{server.name} cannot show whether it is busy, so it is never evicted."
             yield Finding(
                 subject, problem, "Give it a `busy` command, or add `interrupt: true` if a request may be cut."
@@ -49,3 +50,14 @@ def open_gates(settings: Settings) -> Iterator[Finding]:
                 "use that server, and make other servers' models go.",
                 "Keep it behind a firewall, or give the server an API key.",
             )
+
+
+def ignored_thresholds(settings: Settings) -> Iterator[Finding]:
+    """Finds a critical level of the user's own that will evict nothing. Hooks and alerts still use it."""
+    if settings.eviction.when != "running_out":
+        return
+    every = [settings.thresholds, *(gpu.thresholds for gpu in settings.gpus.values() if gpu.thresholds)]
+    levels = (threshold for thresholds in every for threshold in thresholds.levels)
+    if any(threshold.level == "critical" and threshold not in DEFAULTS for threshold in levels):
+        problem = "With `when: running_out`, `thresholds.critical` sets the level but evicts nothing."
+        yield Finding(SUBJECT, problem, "To evict by it, write `when: contended` under `eviction`.")

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from vrammon.discovery.sightings import Sighting
 from vrammon.plumbing.errors import CallError
-from vrammon.servers import KINDS
+from vrammon.servers import KINDS, vllm
 from vrammon.servers.http_adapter import NeedsKey
+from vrammon.servers.llamacpp.adapter import NOT_A_ROUTER
 from vrammon.values.models import ServerSettings
 
-ONE_MODEL = "it serves one model, which can go only if it is stopped; `vrammon doctor` prints an entry for that"
+ONE_MODEL = "it serves one model, whose memory is freed only if it is stopped"
 
 
 class Confirmation(NamedTuple):
@@ -19,6 +20,11 @@ class Confirmation(NamedTuple):
     needs_key: bool = False
     problem: str | None = None  # why it is left out
     obstacle: str | None = None  # why its models cannot go, although it is what it seems
+
+    @property
+    def must_be_stopped(self) -> bool:
+        """Whether only a stop would free its memory."""
+        return self.problem == ONE_MODEL or self.obstacle in (vllm.NO_SLEEP_MODE, vllm.UNSAFE_VERSION)
 
 
 def confirm(sightings: Sequence[Sighting]) -> list[Confirmation]:
@@ -50,4 +56,7 @@ async def _confirm(sighting: Sighting) -> Confirmation:
             failures.append(Confirmation(sighting, url, needs_key, None if needs_key else str(error)))
         finally:
             await adapter.close()
+    for failure in failures:
+        if failure.problem == NOT_A_ROUTER:  # Its model was given by -hf, for example, or in a variable.
+            return failure._replace(problem=ONE_MODEL)
     return max(failures, key=lambda failure: (failure.needs_key, failure.url == sighting.likeliest_url))

@@ -1,43 +1,77 @@
 """What `setup` found, and what it would write."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from vrammon.discovery.entries import block_text, entries_for
+from vrammon.discovery.entries import block_text, entries_for, name_of
 from vrammon.discovery.sightings import sightings
 from vrammon.machine.files import Files
 from vrammon.settings import ConfigError, Settings
 from vrammon.settings.document import read_document
 from vrammon.setup.confirming import Confirmation, confirm
-from vrammon.setup.editing import HEADING, content_of, with_servers
+from vrammon.setup.editing import HEADING, content_of, with_dry_run, with_servers
+from vrammon.setup.offers import Offer, offers_for
+
+EVICTION_WITH_GATES = b"""\
+eviction:
+  # The gates make room for each load, so otherwise a model is evicted only when the GPU is about to run out.
+  # To evict by `thresholds` instead, which keeps more memory free, write `when: contended`.
+  when: running_out
+"""
+
+
+class Survey(NamedTuple):
+    """The configuration as it is, and what runs here that it lacks."""
+
+    path: Path
+    before: bytes | None  # This is None if there is no such file.
+    settings: Settings
+    found: list[Confirmation]
+    offers: list[Offer]
 
 
 class Proposal(NamedTuple):
-    path: Path
-    before: bytes | None  # None if there is no such file
-    settings: Settings  # as they are before
-    found: list[Confirmation]
+    survey: Survey
     entries: list[dict[str, object]]
     after: bytes
+    settings: Settings  # These are the settings that `after` holds.
 
 
-def propose(files: Files, path: Path, *, gates: bool) -> Proposal:
-    """Raises OSError, or ConfigError if the file is wrong or cannot be edited."""
+def survey_of(files: Files, path: Path, *, services: bool) -> Survey:
+    """Looks for servers and, if asked to, for services. Raises OSError, or ConfigError if the file is wrong."""
     before = content_of(path)
     settings = Settings() if before is None else Settings.load(path)
     found = confirm(sightings(files, settings))
-    usable = [each for each in found if not each.problem]
-    still_starting = {port for each in found if each.problem for port in each.sighting.urls}
-    entries = entries_for([(each.sighting, each.url) for each in usable], settings, gates=gates, avoid=still_starting)
-    for entry, each in zip(entries, usable, strict=True):
-        entry |= {"api_key_file": f"{name_of(entry)}.key"} if each.needs_key else {}
+    stoppable = [each.sighting.process for each in found if each.must_be_stopped]
+    offers = offers_for(files, settings, stoppable) if services else []
+    return Survey(path, before, settings, found, offers)
+
+
+def propose(survey: Survey, services: Sequence[Offer], *, gates: bool, dry_run: bool) -> Proposal:
+    """Adds the servers that were found, and these services. Raises OSError, or ConfigError if that cannot be done."""
+    entries = _entries(survey, services, gates=gates)
+    start = survey.before
+    if start is None:
+        start = HEADING + EVICTION_WITH_GATES if gates and entries else HEADING
     try:
-        after = with_servers(HEADING if before is None else before, entries)
-        Settings.from_dict(read_document(after) or {})  # type: ignore[arg-type]
+        after = with_servers(with_dry_run(start) if dry_run else start, entries)
+        settings = Settings.from_dict(read_document(after) or {})  # type: ignore[arg-type]
     except ValueError as error:
-        raise ConfigError(f"{path} cannot be edited: {error}. These were to be added:\n{block_text(entries)}") from None
-    return Proposal(path, before, settings, found, entries, after)
+        additions = f" These were to be added:\n{block_text(entries)}" if entries else ""
+        raise ConfigError(f"{survey.path} cannot be edited: {error}.{additions}") from None
+    return Proposal(survey, entries, after, settings)
 
 
-def name_of(entry: dict[str, object]) -> str:
-    return str(entry.get("name", entry["kind"]))
+def _entries(survey: Survey, services: Sequence[Offer], *, gates: bool) -> list[dict[str, object]]:
+    # A vLLM that becomes a service is not also added as itself.
+    replaced = {offer.process.pid for offer in services}
+    usable = [each for each in survey.found if not each.problem and each.sighting.process.pid not in replaced]
+    drafts = [{"kind": each.sighting.kind, "url": each.url} for each in usable]
+    still_starting = {port for each in survey.found if each.problem for port in each.sighting.urls}
+    service_drafts = [offer.entry for offer in services if offer.entry]
+    entries = entries_for([*drafts, *service_drafts], survey.settings, gates=gates, avoid=still_starting)
+    for entry, each in zip(entries, usable, strict=False):
+        if each.needs_key:
+            entry["api_key_file"] = f"{name_of(entry)}.key"
+    return entries

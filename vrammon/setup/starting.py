@@ -23,14 +23,21 @@ class Start(NamedTuple):
     result: Sequence[str]  # said afterwards
     before_writing: Callable[[], None] = lambda: None
     after_writing: Callable[[], None] = lambda: None
+    is_systems_service: bool = False  # The file is that service's, so its services need a permission.
 
 
 def start_for(files: Files, settings: Settings, path: Path, *, is_named: bool) -> Start:
     """Changes nothing. Raises ServiceError if `setup` must not go on, as do the steps of what it returns."""
+    arguments = [*["--config", str(path)] * is_named, *["--root", files.root] * (files.root != "/")]
+    service = Service(arguments)
     if running := running_daemon(files, settings):
         if str(path) in running.configs:
             plan, result = "The daemon that is running will reload it.", "The running daemon has reloaded it."
-            return Start([plan], [result, LOOK], after_writing=partial(_reload, files, settings))
+            is_systems = service.is_system and (path == places.system_config() or service.is_installed())
+            reload = partial(_reload, files, settings)
+            return Start(
+                [plan], [result, LOOK], after_writing=reload, is_systems_service=is_systems and service.is_possible()
+            )
         if is_named:
             return Start(
                 [], [f"None was started for this file, because a daemon is running already, and {running.why}."]
@@ -39,8 +46,6 @@ def start_for(files: Files, settings: Settings, path: Path, *, is_named: bool) -
             f"a daemon is running already, and {running.why}.\n"
             "Stop it, or run `vrammon setup` as whoever started it: with sudo, for the system's service."
         )
-    arguments = [*["--config", str(path)] * is_named, *["--root", files.root] * (files.root != "/")]
-    service = Service(arguments)
     obstacle = _obstacle(path, files.root) if service.is_system else None
     if not service.is_possible():
         command = shlex.join([*units.program(), "run", *arguments])
@@ -62,7 +67,7 @@ def _with(service: Service) -> Start:
     else:
         plan.append("It runs as the user vrammon.")
         notes = ["Only the vrammon group may unload and make room; `sudo usermod -aG vrammon USER` adds a user."]
-    return Start(plan, ["vrammon is running.", *notes, LOOK], service.add_user, service.start)
+    return Start(plan, ["vrammon is running.", *notes, LOOK], service.add_user, service.start, service.is_system)
 
 
 def _obstacle(config: Path, root: str) -> str | None:

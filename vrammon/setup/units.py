@@ -62,7 +62,7 @@ class Service:
 
     def is_possible(self) -> bool:
         try:
-            _run(*self._systemctl, "show-environment")
+            run(*self._systemctl, "show-environment")
         except ServiceError:
             return False
         return True
@@ -82,19 +82,23 @@ class Service:
             else MARK + text
         )
 
+    def is_installed(self) -> bool:
+        """Whether `setup` has written the unit for these very arguments."""
+        return self.path.exists() and self.path.read_text(errors="replace") == self.unit_to_write()
+
     def add_user(self) -> None:
         if self.is_system:
             earlier = self._users.read_text() if self._users.exists() else _template("vrammon.sysusers")
             member = f"m {self.member} {GROUP}\n" if self.member else ""
-            _write(self._users, earlier + member * (member not in earlier))
-            _run("systemd-sysusers", str(self._users))
+            write_for_all(self._users, earlier + member * (member not in earlier))
+            run("systemd-sysusers", str(self._users))
 
     def start(self) -> None:
         if unit := self.unit_to_write():
-            _write(self.path, unit)
-        _run(*self._systemctl, "daemon-reload")
+            write_for_all(self.path, unit)
+        run(*self._systemctl, "daemon-reload")
         try:
-            _run(*self._systemctl, "enable", "--now", "vrammon")
+            run(*self._systemctl, "enable", "--now", "vrammon")
         except ServiceError as error:
             raise ServiceError(f"{error}\nSee `{' '.join(self._systemctl)} status vrammon`.") from None
 
@@ -109,13 +113,15 @@ def _quoted(word: str) -> str:
     return escaped if re.fullmatch(r"[\w./+=:@-]+", word) else f'"{escaped}"'
 
 
-def _write(path: Path, text: str) -> None:
+def write_for_all(path: Path, text: str) -> None:
+    """Writes a file that anyone may read."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     path.chmod(0o644)
 
 
-def _run(*argv: str) -> None:
+def run(*argv: str) -> None:
+    """Runs a command, and raises ServiceError if it fails."""
     try:
         done = subprocess.run(
             argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=PATIENCE_S

@@ -22,6 +22,7 @@ own="{folder}/${{0##*/}}/$name"
 if [ ! -d "$own" ]; then
   case "$0 $*" in
     *systemctl*" show "*) echo LoadState=not-found; exit ;;
+    *systemctl*) exit ;;
     *) echo "Error: No such container: $name" >&2; exit 1 ;;
   esac
 fi
@@ -80,6 +81,7 @@ class SlowService:
         self.removes_itself = False  # It was made with --rm, or is a transient unit.
         self.replies = {}  # By path: the status, the headers and the body.
         self.requests = []  # The method, the path and the headers of each.
+        self.main_pid = None  # A test with a simulated /proc sets this.
         self.starts = 0
         self.ready_at = None
         self._program = program
@@ -154,6 +156,11 @@ class SlowService:
     def _run(self, words):
         if "show" in words:
             return 0, self._unit_properties()
+        if '{"name":' in words:
+            ports = {"80/tcp": [{"HostIp": "", "HostPort": str(self.port)}], "81/tcp": None}
+            return 0, json.dumps(
+                {"name": f"/{self.name}", "removes_itself": self.removes_itself, "labels": None, "ports": ports}
+            )
         if "inspect" in words:
             status = f"running {self._process.pid} 0" if self.is_running else "exited 0 1"
             return 0, f"state /{self.name} {status} {json.dumps(self.removes_itself)}\n"
@@ -168,7 +175,11 @@ class SlowService:
     def _unit_properties(self):
         properties = {"Id": self.name, "LoadState": "loaded", "Transient": "yes" if self.removes_itself else "no"}
         if self.is_running:
-            properties |= {"ActiveState": "active", "MainPID": self._process.pid, "InvocationID": self._link.readlink()}
+            properties |= {
+                "ActiveState": "active",
+                "MainPID": self.main_pid or self._process.pid,
+                "InvocationID": self._link.readlink(),
+            }
         else:
             properties |= {"ActiveState": "failed", "Result": "exit-code", "ExecMainStatus": 1}
         return "".join(f"{name}={value}\n" for name, value in properties.items())

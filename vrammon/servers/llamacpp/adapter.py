@@ -13,7 +13,7 @@ from vrammon.servers.llamacpp import files, sizes
 from vrammon.servers.llamacpp.arguments import Arguments
 from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
 
-NOT_A_ROUTER = "this is not llama.cpp's router; start llama-server without -m, or use kind: command"
+NOT_A_ROUTER = "this is not llama.cpp's router; start llama-server without -m, or use kind: service"
 LOAD_TIMEOUT_S = 600.0  # A large model on a slow disk takes minutes.
 LOAD_POLL_S = 0.2  # /models/load answers before it loads, so the list is read until the load has ended.
 # Any other route may be a new one, so its request counts as in flight, but it is likelier to end in a 404.
