@@ -7,7 +7,7 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import gate, growth, idle, speed, workload
+from tests.bench import gate, growth, idle, services, speed, workload
 from tests.bench.rig import Row
 from tests.judgement import scores
 from tests.judgement.scenarios import SCENARIOS
@@ -36,6 +36,7 @@ GROUPS = {
     "memory": speed.memory,
     "count": speed.count,
     "gate": gate.gate,
+    "services": services.services,
     "rules": growth.rules,
     "scale": growth.scale,
     "soak": growth.soak,

@@ -247,7 +247,7 @@ async def test_llamacpp_lists_only_what_holds_memory(connect):
 async def test_a_single_model_llama_server_is_not_a_router(connect):
     server, adapter = connect(LlamaCpp)
     server.overrides["/props"] = lambda handler: handler.reply(200, {"model_path": "a.gguf"})
-    with pytest.raises(CallError, match="kind: command"):
+    with pytest.raises(CallError, match="kind: service"):
         await adapter.models()
 
 

@@ -87,6 +87,8 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
     assert (systemd.show("ActiveState"), systemd.out(*in_usr)) == ("inactive", "")
     assert systemd.out("cat", CONFIG, HISTORY) == kept
 
+    for path in ("polkit-1/rules.d/50-vrammon-services.rules", "systemd/system/vrammon-container-stop-a.service"):
+        systemd.put(path, "")
     systemd.out("dpkg", "--purge", "vrammon")
     left = systemd.out("find", "/etc", "/var", "-name", "*vrammon*", "-not", "-name", "vrammon.service.d")
     assert left == "/etc/sysusers.d/vrammon.conf"  # `setup` wrote it, and it stays with the user

@@ -1,6 +1,7 @@
 #!/bin/sh
 # boot_systemd.sh FOLDER: as PID 1 of new namespaces, builds a root of its own and becomes systemd in it.
 # FOLDER holds etc/, local/ (its /usr/local), root/ (a simulated machine) and out/ (writable from inside).
+# FOLDER/shared has a line "ro PATH" or "rw PATH" for each further folder that is to be seen inside, at the same path.
 set -eu
 
 # /proc is still the caller's, so it shows the parent, which has the mounts that must stay as they are.
@@ -17,6 +18,7 @@ mount -t tmpfs -o mode=755 tmpfs "$new"
 cd "$new"
 mkdir -p etc home opt run tmp var/tmp var/log proc sys dev out old
 chmod 1777 tmp var/tmp
+ln -s /run var/run
 for name in bin sbin lib lib64; do ln -s "usr/$name" "$name"; done
 # It has the machine's programs and list of packages. What it writes over them stays in the tmpfs.
 for path in usr var/lib/dpkg; do
@@ -27,6 +29,10 @@ mount -t tmpfs -o mode=755 tmpfs usr/lib/systemd/system # none of the machine's 
 mount --bind "$folder/local" usr/local
 mount --bind "$folder/etc" etc
 mount --bind "$folder/out" out
+while read -r access path; do
+  mkdir -p ".$path"
+  mount -o "bind,$access" "$path" ".$path"
+done <"$folder/shared"
 
 mount -t tmpfs -o mode=755 tmpfs dev # unless it is a mount point, systemd puts the real devices here
 mkdir dev/pts dev/shm

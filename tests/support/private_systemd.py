@@ -118,8 +118,13 @@ def _child_cgroup(name):
 
 
 @contextmanager
-def booted(folder):
-    """`folder/root` is the simulated machine whose /sys it gets. `folder/out` is its /out. It has no vrammon yet."""
+def booted(folder, readable=(), writable=()):
+    """`folder/root` is the simulated machine whose /sys it gets. `folder/out` is its /out. It has no vrammon yet.
+
+    The folders in `readable` and `writable` are seen inside at their own paths.
+    """
+    shared = [f"ro {path}\n" for path in readable] + [f"rw {path}\n" for path in writable]
+    _put(folder / "shared", "".join(shared))
     for path, text in ETC.items():
         _put(folder / "etc" / path, text)
     _put(folder / "out/log", "")
