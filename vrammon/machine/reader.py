@@ -74,7 +74,9 @@ class Reader:
             if claimed := list(filter(driver.claims, functions)):
                 cards |= {card.id: self._overridden(card) for card in driver.cards(claimed)}
         self._vendors_seen = self._vendors_seen | {card.vendor for card in cards.values()}
-        self.cards = tuple(cards[function.address] for function in functions if function.address in cards)
+        unclaimed = [function for function in functions if function.address not in cards]
+        in_order = (cards[function.address] for function in functions if function.address in cards)
+        self.cards = tuple(_with_rivals(card, unclaimed) for card in in_order)
         self._fingerprint = seen
 
     def reads(self) -> dict[str, Callable[[], Any]]:
@@ -120,3 +122,15 @@ class Reader:
     def _overridden(self, card: Card) -> Card:
         unified = overrides_for(self._settings, card.id).unified
         return card if unified is None else structs.replace(card, unified=unified, evidence="the configuration says so")
+
+
+def _with_rivals(card: Card, unclaimed: list[pci.Function]) -> Card:
+    """Marks a card beside which there is a discrete one that may hold models and cannot be measured."""
+    rival_drivers = {
+        function.driver
+        for function in unclaimed
+        if function.driver and any(driver.is_discrete(function) for driver in DRIVERS.values())
+    }
+    if not card.unified:
+        rival_drivers.discard("vfio-pci")  # Beside a card of its own, a host's servers do not need a guest's.
+    return structs.replace(card, has_unmeasured_rival=bool(rival_drivers))

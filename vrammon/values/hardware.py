@@ -45,6 +45,7 @@ class Card(Struct, frozen=True, kw_only=True):
     mig: bool = False
     lost: bool = False
     withheld: bool = False  # this container was not given it
+    has_unmeasured_rival: bool = False  # A model may be on a discrete card that no driver here has claimed.
 
 
 class Host(Struct, frozen=True, kw_only=True):

@@ -32,6 +32,11 @@ class Driver(ABC):
         return function.driver == cls.module and function.vendor == cls.pci_vendor
 
     @classmethod
+    def is_discrete(cls, function: Function) -> bool:
+        """Whether a function that it has not claimed may be one of its vendor's discrete cards."""
+        return function.vendor == cls.pci_vendor
+
+    @classmethod
     def why_unclaimed(cls, function: Function) -> tuple[str, str] | None:
         """A problem and its remedy, for one of its vendor's functions."""
         return f"It is bound to {function.driver or 'no driver'}.", f"Bind it to {cls.module}."

@@ -23,7 +23,11 @@ class Intel(Driver):
 
     @classmethod
     def claims(cls, function: Function) -> bool:
-        return super().claims(function) and not function.address.startswith(INTEGRATED)
+        return super().claims(function) and cls.is_discrete(function)
+
+    @classmethod
+    def is_discrete(cls, function: Function) -> bool:
+        return super().is_discrete(function) and not function.address.startswith(INTEGRATED)
 
     @classmethod
     def why_unclaimed(cls, function: Function) -> tuple[str, str] | None:

@@ -77,8 +77,10 @@ def held_bytes(process: Process, card: Card) -> int | None:
 
 
 def obvious_gpu(cards: Collection[Card]) -> list[str]:
-    """The only GPU, or else the only discrete one, or else none."""
+    """Returns the only GPU, or else the only discrete one. A card that cannot be measured counts as one too."""
     given = [card for card in cards if not card.withheld]
+    if any(card.has_unmeasured_rival for card in given):
+        return []
     candidates = [card.id for card in given if len(given) == 1 or not card.unified]
     return candidates if len(candidates) == 1 else []
 
