@@ -59,6 +59,7 @@ def command(
     _check_names(names, proposal, agreed)
     if only_print:
         remark(*(telling.how_to_add(offer) for offer in offers if offer not in agreed))
+        remark(*telling.gates_without_gpus(proposal, files))
         click.echo(proposal.after, nl=False)
         return
 
@@ -70,6 +71,7 @@ def command(
             proposal = propose(survey, agreed, gates=gates, dry_run=dry_run)
     _say(*(telling.how_to_add(offer) for offer in offers if offer not in agreed))
     _carry_out(proposal, start, asks=not yes)
+    _say(*telling.gates_without_gpus(proposal, files))
 
 
 def _check_names(names: Iterable[str], proposal: "Proposal", agreed: Sequence["Offer"]) -> None:

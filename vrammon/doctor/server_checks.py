@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vrammon.discovery.entries import block_text, entries_for, free_gate, ports_in
+from vrammon.discovery.placement import GATE_CANNOT_TELL, gpus_key_remedy, needs_gpus_key
 from vrammon.discovery.sightings import Sighting
 from vrammon.doctor.calls import every_name
 from vrammon.doctor.examination import Examination
@@ -45,13 +46,12 @@ def unknown_gpus(exam: Examination) -> Iterator[Finding]:
         yield Finding("configuration", f"`gpus` names {gpu}, which is not here.", remedy)
     untold = [server for server in exam.settings.servers if not server.gpus] if present else []
     open_ones = {model.server for model in exam.view.status.unplaced if model.reason == GPU_UNKNOWN.text}
-    has_several = sum(not card.unified for card in exam.view.cards) > 1
     for server in untold:
-        remedy = f"Add `gpus: [{present[0]}]` to its entry, with those that it uses of: {', '.join(present)}."
+        remedy = gpus_key_remedy(exam.view.cards)
         if server.name in open_ones:
             yield Finding(f"server {server.name}", "It is on an unknown GPU, so its models are never evicted.", remedy)
-        elif server.gates and has_several:
-            yield Finding(f"server {server.name}", "Its gate cannot tell which GPU a new model will load on.", remedy)
+        elif server.gates and needs_gpus_key(server.kind, exam.view.cards):
+            yield Finding(f"server {server.name}", GATE_CANNOT_TELL, remedy)
 
 
 def models_that_cannot_go(exam: Examination) -> Iterator[Finding]:

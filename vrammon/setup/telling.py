@@ -4,6 +4,9 @@ import shlex
 from collections.abc import Iterator
 
 from vrammon.discovery.entries import flow_text, free_gate, name_of, ports_in
+from vrammon.discovery.placement import GATE_CANNOT_TELL, gpus_key_remedy, needs_gpus_key
+from vrammon.machine.files import Files
+from vrammon.machine.reader import Reader
 from vrammon.servers import KINDS
 from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.settings import places, units
@@ -61,6 +64,16 @@ def question(offer: Offer) -> str:
 
 def how_to_add(offer: Offer) -> str:
     return f"{offer.runs_in} was not added. To add it: vrammon setup --service {shlex.quote(offer.runs_in)}"
+
+
+def gates_without_gpus(proposal: Proposal, files: Files) -> Iterator[str]:
+    """Names each server, old or new, whose gate needs a `gpus` key that it lacks."""
+    with Reader(files, proposal.settings) as reader:
+        reader.discover()
+    for server in proposal.settings.servers:
+        if server.gates and not server.gpus and needs_gpus_key(server.kind, reader.cards):
+            yield f"{server.name}: {GATE_CANNOT_TELL}"
+            yield f"  {gpus_key_remedy(reader.cards)}"
 
 
 def changes(proposal: Proposal) -> Iterator[str]:
