@@ -184,3 +184,9 @@ async def test_with_a_key_file_only_that_key_starts_it(managers, rig, tts, folde
         assert await rig.ask(tts, {}, SPEECH, headers=headers) == 401
     assert tts.starts == 0
     assert await rig.ask(tts, {}, SPEECH, headers=with_key) == 200
+
+
+async def test_a_websocket_on_a_passive_path_does_not_start_it(managers, rig, tts):
+    await rig.start(gated(tts, passive=["/ws"]))
+    status, body = await get(rig, tts, "/ws", Upgrade="websocket", Connection="Upgrade")
+    assert (status, b"does not start it" in body, lifecycle(rig, tts).phase) == (503, True, "stopped")

@@ -1,7 +1,7 @@
 """Passes a request on and its reply back, as they come. It changes only one hop's headers, and Host for `hosts`."""
 
 import asyncio
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
 from functools import partial
 
 import aiohttp
@@ -122,7 +122,12 @@ async def send(
     return await session.request(request.method, target, headers=headers, data=body, allow_redirects=False)
 
 
-async def relay(request: web.BaseRequest, reply: aiohttp.ClientResponse, start: bytes = b"") -> web.StreamResponse:
+async def relay(
+    request: web.BaseRequest,
+    reply: aiohttp.ClientResponse,
+    start: bytes = b"",
+    observe: Callable[[bytes], None] | None = None,
+) -> web.StreamResponse:
     """Streams the server's reply to the client. `start` is the part of its body that has been read already."""
     response = RelayedResponse(reply)
     if request.version < aiohttp.HttpVersion11 and reply.content_length is None:
@@ -134,6 +139,8 @@ async def relay(request: web.BaseRequest, reply: aiohttp.ClientResponse, start: 
             if chunk:
                 await response.write(chunk)
             chunk = await reply.content.readany()
+            if observe:
+                observe(chunk)
         await response.write_eof(chunk)
     except UPSTREAM_ERRORS:  # A reply that was cut must not look whole.
         if request.transport:

@@ -1,6 +1,9 @@
 """Handles one request at a gate: finds what it would load, waits for its turn, and retries a load that fails."""
 
 import re
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -13,10 +16,13 @@ from vrammon.gate import forwarding, hosts
 from vrammon.gate.admission import Admission, WaitingRoom
 from vrammon.gate.bodies import Body, BodyStore, LimitExceeded
 from vrammon.gate.examinations import UNREADABLE, Examiner
+from vrammon.gate.failed_streams import FailureWatch
 from vrammon.gate.pacing import Pacer
 from vrammon.gate.services import ServiceFront
+from vrammon.gate.socket_use import SocketUse
 from vrammon.gate.stalls import StallWatch
 from vrammon.gate.websockets import relay_websocket
+from vrammon.monitor.tickets import Ticket
 from vrammon.monitor.watcher import GateTally
 from vrammon.plumbing.http import cause_of
 from vrammon.servers.calls import Call
@@ -76,6 +82,8 @@ class RequestHandler:
                 answer = await service.answer(self._request, self._path, self._refusal)
                 if answer is not None:
                     return answer
+            if forwarding.is_websocket(self._request):
+                return await self._relay_socket()
             if self.may_load:
                 return await self._read_and_forward()
             return await self._stream_through()
@@ -129,13 +137,11 @@ class RequestHandler:
         with (
             admission.demand(self._upstream.address, use) as ticket,
             self._upstream.examiner.for_request(use, headers) as examine,
-            StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting),
+            self._stall_watch(),
         ):
             if refusal := await admission.wait_for_turn(ticket, examine):
                 await self._shared.pacer.pace()
                 return self._refusal(503, refusal)
-            if forwarding.is_websocket(self._request):
-                return await self._forward(None)
             for may_retry in (True, False):
                 async with await self._send(body.to_send()) as reply:
                     error_text = await _read_start_of_error(reply)
@@ -144,8 +150,35 @@ class RequestHandler:
                         if may_retry and await admission.wait_for_turn(ticket, examine) is None:
                             continue
                     admission.count()
-                    return await forwarding.relay(self._request, reply, error_text)
+                    return await forwarding.relay(self._request, reply, error_text, self._failure_watch(ticket, reply))
         raise AssertionError("the second try always answers")
+
+    def _failure_watch(self, ticket: Ticket, reply: aiohttp.ClientResponse) -> Callable[[bytes], None] | None:
+        """Returns a reader for a stream in which the server may yet report that the load failed."""
+        sign = self._adapter.failed_load_in_stream
+        if sign is None or reply.status != 200 or reply.content_type != "text/event-stream":
+            return None
+        # The client has the start of the stream by then, so the request cannot be sent again.
+        return FailureWatch(sign, partial(self._admission.report_failed_load, ticket, may_retry=False)).read
+
+    async def _relay_socket(self) -> web.StreamResponse:
+        """Relays a WebSocket, after the turn of whatever its route loads."""
+        use = None
+        if self.may_load:
+            use = self._adapter.use_of(Call(self._request.method, self._path, self._request.query, {}))
+        with closing(SocketUse(self._adapter, self._path, use, self._wait_for_socket_turn)) as socket:
+            if use and (refusal := await socket.take_turn(use)):
+                return self._refusal(503, refusal)
+            self._admission.count()
+            return await relay_websocket(self._shared.session, self._adapter.settings, self._request, socket)
+
+    async def _wait_for_socket_turn(self, use: Use, turn: ExitStack) -> str | None:
+        """Waits as a request does. The metrics count a socket once, by its handshake."""
+        headers = hosts.headers_for(self._adapter.settings, self._request)
+        await self._shared.pacer.pace()
+        ticket = turn.enter_context(self._admission.demand(self._upstream.address, use))
+        with self._upstream.examiner.for_request(use, headers) as examine:
+            return await self._admission.wait_for_turn(ticket, examine)
 
     def _is_anyone_waiting(self) -> bool:
         """Whether a request at any gate, or a launch, is waiting for a GPU."""
@@ -156,12 +189,13 @@ class RequestHandler:
         return await forwarding.send(self._shared.session, self._adapter.settings, self._request, body)
 
     async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
-        """Forwards the request now, and relays the reply."""
+        """Forwards a request that loads nothing, and relays the reply."""
         self._admission.count()
-        if forwarding.is_websocket(self._request):
-            return await relay_websocket(self._shared.session, self._adapter.settings, self._request)
         async with await self._send(body) as reply:
             return await forwarding.relay(self._request, reply)
+
+    def _stall_watch(self) -> StallWatch:
+        return StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting)
 
     def _refusal(self, status: int, message: str) -> web.Response:
         """Returns an error of the gate's own, in the shape that the server's API uses."""

@@ -13,6 +13,7 @@ from multidict import CIMultiDict
 
 from vrammon.gate import forwarding
 from vrammon.gate.passive_replies import PassiveReplies
+from vrammon.gate.websockets import relay_websocket
 from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import bearer_key
 from vrammon.plumbing.tasks import Tasks
@@ -39,6 +40,8 @@ class ServiceFront:
         """Returns the response, or None if the request is to take its turn like any other."""
         if self._is_poll(request, path):
             return await self._answer_poll(request, path, refuse)
+        if forwarding.is_websocket(request) and path in self._settings.passive:
+            return await self._answer_status_socket(request, refuse)
         if self._is_ready:
             return None
         name = self._settings.name
@@ -88,6 +91,11 @@ class ServiceFront:
         if path == self._settings.health:
             return web.Response(body=HEALTHY, content_type="application/json")
         return refuse(503, f"{name} is stopped, and a poll does not start it; `vrammon load {name}` does")
+
+    async def _answer_status_socket(self, request: web.BaseRequest, refuse: Refuse) -> web.StreamResponse:
+        if not self._is_ready:
+            return refuse(503, f"{self._settings.name} is stopped, and a WebSocket on a passive path does not start it")
+        return await relay_websocket(self._session, self._settings, request)
 
     async def _forward_poll(self, request: web.BaseRequest, path: str) -> web.StreamResponse:
         body = request.content.iter_any() if request.body_exists else None
