@@ -22,8 +22,8 @@ spec:
       priorityClassName: system-node-critical
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # Requests that are running through a gate have 10 s.
-      terminationGracePeriodSeconds: 20
+      # A stop waits for running answers for stop_timeout, which is 2 minutes. Keep this 20 s above it.
+      terminationGracePeriodSeconds: 140
       securityContext:
         runAsNonRoot: true
         runAsUser: 10486

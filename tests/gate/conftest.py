@@ -19,9 +19,9 @@ class Rig:
     def __init__(self, root, parts, session):
         self.root, self.parts, self.session = root, parts, session
 
-    async def start(self, *servers, **settings):
+    async def start(self, *servers, store=None, **settings):
         self.configure(*servers, **settings)
-        self.daemon = Daemon(Files(self.root), self.settings, lambda: self.settings)
+        self.daemon = Daemon(Files(self.root), self.settings, lambda: self.settings, store=store)
         await self.parts.enter_async_context(self.daemon)
         await soon(lambda: all(server.up is not None for server in self.daemon.status().servers))
         await self.daemon.watcher.next_reading()

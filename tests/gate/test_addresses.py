@@ -5,14 +5,9 @@ import socket
 import pytest
 
 from tests.support.standins import Ollama
-from tests.support.waiting import soon
+from tests.support.waiting import free_port, soon
 from vrammon.plumbing import ports
 from vrammon.settings import Settings
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def server_with(**keys):

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 
 from tests.support.standins import Lemonade, Ollama
 from tests.support.waiting import soon
-from vrammon.gate import connections, examinations, gates
+from vrammon.gate import connections, examinations, gate
 from vrammon.gate.examinations import Examiner
 from vrammon.gate.pacing import CROWD, Pacer
 from vrammon.values.models import Load, Use
@@ -162,7 +162,7 @@ async def test_only_a_crowd_proceeds_one_request_to_a_turn_of_the_loop(undecided
 
 
 async def test_every_request_of_a_burst_past_the_limit_gets_a_status(rig, idle, server, monkeypatch):
-    monkeypatch.setattr(gates, "MAX_REQUESTS", 8)
+    monkeypatch.setattr(gate, "MAX_REQUESTS", 8)
     monkeypatch.setattr(connections, "MAX_CONNECTIONS", 8)
     await rig.start(idle, server)
     server.may_answer.clear()

@@ -11,6 +11,7 @@ import pytest
 
 import vrammon
 from tests.support.product import http, quick
+from tests.support.restarts import WAITING_FOR_ANSWERS
 from tests.support.standins import Lemonade, Ollama
 from tests.support.waiting import eventually, soon
 from vrammon.gate import admission, bodies
@@ -116,7 +117,7 @@ def test_a_gate_at_an_address_of_the_file_is_an_error(gates, owner):
         vrammon.Settings.from_dict({"servers": servers})
 
 
-def test_at_sigterm_waiters_get_503_answers_end_and_nothing_they_said_is_kept(product, blocked, folder):
+def test_at_sigterm_answers_end_waiters_then_get_503_and_nothing_they_said_is_kept(product, blocked, folder):
     busy, server = blocked
     busy.may_answer.clear()
     daemon = product.start(quick(servers=[each.entry(gate="127.0.0.1:0") for each in blocked]))
@@ -136,10 +137,11 @@ def test_at_sigterm_waiters_get_503_answers_end_and_nothing_they_said_is_kept(pr
         waiting = ask("ollama", "wanted")
         eventually(lambda: daemon.gpu()["waiting"])
         daemon.process.send_signal(signal.SIGTERM)
-        status, text = waiting.result()
-        assert (status, json.loads(text)["error"]["message"]) == (503, f"vrammon: {admission.STOPPING}")
+        daemon.wait_for(WAITING_FOR_ANSWERS)
         busy.may_answer.set()
         assert running.result()[0] == 200
+        status, text = waiting.result()
+        assert (status, json.loads(text)["error"]["message"]) == (503, f"vrammon: {admission.STOPPING}")
     assert daemon.process.wait(30) == 0 and server.models == {}
     assert not [
         each

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.ship.steps import chat_through_the_gate, files_under, make, succeed
+from tests.ship.steps import chat_through_the_gate, cuts_nothing, files_under, make, succeed
 from tests.support.waiting import eventually, program
 from vrammon.values.version import VERSION
 
@@ -72,7 +72,7 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
     eventually(lambda: systemd.run("cat", HISTORY).stdout)
     kept = systemd.out("cat", CONFIG, HISTORY)
 
-    systemd.out("dpkg", "--install", "/out/later.deb")
+    cuts_nothing(systemd, ollama_under_systemd, status, lambda: systemd.out("dpkg", "--install", "/out/later.deb"))
     assert re.findall(r'"version": "(.*?)"', systemd.log) == [VERSION, LATER]
     assert [systemd.show(name) for name in ("UnitFileState", "SubState")] == ["enabled", "running"]
     assert systemd.out("cat", CONFIG, HISTORY) == kept

@@ -3,15 +3,18 @@
 import json
 import os
 import shutil
+from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 import yaml
 
-from tests.ship.steps import chat_through_the_gate, files_under, run
+from tests.ship.steps import chat_through_the_gate, cuts_nothing, files_under, run
 from tests.support.private_systemd import BOOT_SCRIPT
-from tests.support.product import REPOSITORY, quick
+from tests.support.product import REPOSITORY, http, quick
+from tests.support.restarts import WAITING_FOR_ANSWERS, Chat, Poller, connection_to
 from tests.support.standins import Ollama, Vllm, Webhook
-from tests.support.waiting import eventually, require
+from tests.support.waiting import eventually, program, require
 from vrammon.values.text import GIB, MIB
 
 pytestmark = [pytest.mark.shipping, pytest.mark.timeout(300)]
@@ -20,6 +23,7 @@ CAP_SYS_PTRACE = 1 << 19
 TELL_ABOUT_ITSELF = (
     "{ env; grep ^Cap /proc/self/status; echo oom=$(cat /proc/self/oom_score_adj); } >$0.new; mv $0.new $0"
 )
+GATE = "127.0.0.1:11435"
 FROM_WHEELS = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/out/wheels"}
 
 
@@ -106,6 +110,95 @@ def test_the_watchdog_restarts_a_frozen_loop(systemd, installed):
     assert systemd.status()["daemon"]
 
 
+@pytest.fixture
+def gated(systemd, installed, card, standins):
+    """A stand-in for Ollama, behind the running service's gate."""
+    ollama = systemd.in_its_network(lambda: standins.start(Ollama, card))
+    ollama.load("chat", 6)
+    start(systemd, quick(servers=[ollama.entry(gate=GATE)]))
+    return ollama
+
+
+def answers_at(systemd, gate):
+    return systemd.in_its_network(lambda: http(f"http://{gate}/api/version", headers={"Host": "localhost"})[0]) == 200
+
+
+def test_a_restart_in_mid_answer_cuts_nothing_and_refuses_nobody(systemd, gated):
+    for _ in range(3):  # Later daemons pass on the sockets that they have inherited.
+        before = systemd.show("MainPID")
+        cuts_nothing(systemd, gated, systemd.status(), partial(systemd.out, "systemctl", "restart", "vrammon"))
+        assert systemd.show("MainPID") != before
+    assert systemd.show("NFileDescriptorStore") == "1"
+
+
+def test_a_crash_refuses_nobody(systemd, gated):
+    with closing(systemd.in_its_network(lambda: Poller(f"http://{GATE}"))) as poller:
+        systemd.out("systemctl", "kill", "--signal=KILL", "vrammon")
+        eventually(lambda: systemd.show("NRestarts") == "1" and systemd.show("SubState") == "running")
+        poller.wait_for_more()
+    assert not [error for error in poller.failures if isinstance(error, ConnectionRefusedError)]
+    assert len(poller.failures) <= 1  # The daemon may have been answering it.
+
+
+def test_a_crowd_of_idle_connections_does_not_keep_the_next_daemon_from_starting(systemd, gated):
+    def ask(connection):
+        connection.request("GET", "/api/version")
+        return connection.getresponse().read()
+
+    with ExitStack() as stack:
+        crowd = [stack.enter_context(closing(connection_to(f"http://{GATE}"))) for _ in range(600)]
+        systemd.in_its_network(lambda: [each.connect() for each in crowd])
+        answer = ask(crowd[-1])
+        systemd.out("systemctl", "restart", "vrammon")
+        assert [ask(each) for each in crowd[-500:]] == [answer] * 500
+
+
+def test_systemd_waits_for_a_stop_timeout_that_is_longer_than_its_own(systemd, gated):
+    systemd.put("systemd/system/vrammon.service.d/short.conf", "[Service]\nTimeoutStopSec=2s\n")
+    systemd.out("systemctl", "daemon-reload")
+    chat = systemd.in_its_network(lambda: Chat(gated, f"http://{GATE}"))
+    systemd.out("systemctl", "stop", "--no-block", "vrammon")
+    eventually(lambda: WAITING_FOR_ANSWERS in systemd.log)
+    systemd.out("sleep", "10")  # This is longer than the watchdog's time here, too.
+    assert chat.finish().is_whole
+    eventually(lambda: systemd.show("ActiveState") == "inactive")
+    assert systemd.show("Result") == "success"
+
+
+def test_the_store_holds_only_the_configured_gates_and_nothing_after_a_stop(systemd, gated):
+    everywhere = GATE.replace("127.0.0.1", "0.0.0.0")  # It overlaps the stored socket, and is on a private network.
+    start(systemd, quick(servers=[gated.entry(gate=[everywhere, "127.0.0.1:11436"])]))
+    assert systemd.show("NFileDescriptorStore") == "2" and "cannot open a gate" not in systemd.log
+
+    systemd.put("vrammon/vrammon.yaml", yaml.safe_dump(quick(servers=[gated.entry(gate=GATE)])))
+    systemd.out("systemctl", "reload", "vrammon")
+    eventually(lambda: '"reloaded"' in systemd.log and systemd.show("NFileDescriptorStore") == "1")
+    assert answers_at(systemd, GATE) and "cannot open a gate" not in systemd.log
+
+    systemd.out("systemctl", "stop", "vrammon")
+    with pytest.raises(ConnectionRefusedError):
+        systemd.in_its_network(connection_to(f"http://{GATE}").connect)
+
+
+def test_after_a_restart_that_fails_clients_are_refused_and_not_left_waiting(systemd, gated):
+    systemd.put("vrammon/vrammon.yaml", "misspelt: 1")
+    assert systemd.run("systemctl", "restart", "vrammon").returncode != 0
+    eventually(lambda: systemd.show("NFileDescriptorStore") == "0")
+    with pytest.raises(ConnectionRefusedError):
+        systemd.in_its_network(connection_to(f"http://{GATE}").connect)
+
+
+def test_an_address_that_appears_later_is_bound_and_stored(systemd, gated):
+    bridge = "172.17.0.1:11435"
+    start(systemd, quick(servers=[gated.entry(gate=[GATE, bridge])]))
+    assert systemd.status()["servers"][0]["gate_cause"] == f"{bridge}: this machine does not have that address"
+    assert answers_at(systemd, GATE)
+
+    systemd.out(program("ip"), "address", "add", "172.17.0.1/16", "dev", "lo")
+    eventually(lambda: systemd.status()["servers"][0]["gate_cause"] is None)
+    assert answers_at(systemd, bridge) and systemd.show("NFileDescriptorStore") == "2"
+
+
 def test_the_drop_in_opens_fdinfo_and_hooks_inherit_nothing(systemd, installed, card):
     card.hold("somebody", 8)
     start(systemd)
@@ -178,7 +271,8 @@ def test_make_setup_as_root_then_an_upgrade_and_removal(systemd, source, ollama_
     status, first = systemd.status("member"), systemd.show("MainPID")
     assert systemd.in_its_network(lambda: chat_through_the_gate(status)) == 200
 
-    systemd.out("make", "-C", "/out/clone", "install", **FROM_WHEELS)
+    upgrade = partial(systemd.out, "make", "-C", "/out/clone", "install", **FROM_WHEELS)
+    cuts_nothing(systemd, ollama_under_systemd, status, upgrade)
     assert systemd.show("MainPID") not in (first, "0")
     assert systemd.status()["servers"][0]["gate"] == status["servers"][0]["gate"]
 
@@ -199,6 +293,8 @@ def test_make_setup_as_a_user_gives_a_service_that_outlives_the_clone(systemd, s
     systemd.out("systemctl", "--user", "restart", "vrammon", **login)
     status = json.loads(systemd.out("/home/member/.local/bin/vrammon", "status", "--json", **login))
     assert status["daemon"] and systemd.in_its_network(lambda: chat_through_the_gate(status)) == 200
+    restart = partial(systemd.out, "systemctl", "--user", "restart", "vrammon", **login)
+    cuts_nothing(systemd, ollama_under_systemd, status, restart)
 
     systemd.out("make", "-C", "/out/moved", "uninstall", **login)
     assert systemd.run("systemctl", "--user", "is-active", "vrammon", **login).stdout == "inactive\n"

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -16,6 +17,7 @@ from tests.support.waiting import PATIENCE_S, eventually
 REPOSITORY = Path(__file__).resolve().parents[2]
 VRAMMON = str(Path(sys.executable).with_name("vrammon"))
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+LAST_ANSWERS_S = 5
 
 # Without the waits that make the defaults calm.
 QUICK = {
@@ -109,6 +111,9 @@ class Daemon:
     def stop(self):
         self.process.terminate()
         try:
+            with suppress(subprocess.TimeoutExpired):
+                return self.process.wait(LAST_ANSWERS_S)
+            self.process.terminate()  # A second signal cuts the answers that a test has left running.
             return self.process.wait(PATIENCE_S)
         finally:
             self.process.kill()

@@ -2,6 +2,8 @@
 
 import zlib
 
+import zstandard
+
 from vrammon.gate.fields import Buffer
 from vrammon.values.text import MIB
 
@@ -27,8 +29,6 @@ def _from_zlib(data: Buffer) -> bytes:
 
 
 def _from_zstd(data: Buffer) -> bytes:
-    import zstandard  # Few clients use it, and it takes memory.
-
     try:
         with zstandard.ZstdDecompressor().stream_reader(memoryview(data), read_across_frames=True) as reader:
             return reader.read(MAX_DECOMPRESSED_BYTES)

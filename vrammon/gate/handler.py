@@ -64,12 +64,21 @@ class RequestHandler:
         self._request = request
         self._path = unquote(request.raw_path.partition("?")[0])
         self._admission = Admission(shared.waiting_room, upstream.tally)
+        self._socket: SocketUse | None = None  # A WebSocket has this once its handshake has had its turn.
 
     @property
     def may_load(self) -> bool:
         """Whether the request's route is one that can make its server load a model."""
         method = "GET" if self._request.method == "HEAD" else self._request.method
         return bool(re.fullmatch(self._adapter.loading_routes, f"{method} {self._path}"))
+
+    @property
+    def is_answering(self) -> bool:
+        """Whether a stop should wait for this request. A feed of status, such as ComfyUI's, never ends by itself."""
+        if self._socket:
+            return self._socket.is_in_use
+        is_feed = self._request.method == "GET" and "text/event-stream" in self._request.headers.get("Accept", "")
+        return self.may_load or not is_feed
 
     async def handle(self, *, on_loopback: bool) -> web.StreamResponse:
         """Answers the request with its server's reply, or with a refusal."""
@@ -170,6 +179,7 @@ class RequestHandler:
             if use and (refusal := await socket.take_turn(use)):
                 return self._refusal(503, refusal)
             self._admission.count()
+            self._socket = socket
             return await relay_websocket(self._shared.session, self._adapter.settings, self._request, socket)
 
     async def _wait_for_socket_turn(self, use: Use, turn: ExitStack) -> str | None:

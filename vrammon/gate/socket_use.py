@@ -29,6 +29,13 @@ class SocketUse:
         self._wait_for_turn = wait_for_turn
         self._turns: dict[Use, ExitStack] = {}
         self._quiet_timer: asyncio.TimerHandle | None = None
+        self._is_waiting = False
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether messages are passing, or one waits for its turn."""
+        has_recent_message = self._quiet_timer is not None and not self._quiet_timer.cancelled()
+        return has_recent_message or self._is_waiting or bool(self._turns)
 
     def use_awaiting_turn(self, message: bytes) -> Use | None:
         """Returns what must have its turn before the client's message may pass, if anything."""
@@ -41,7 +48,12 @@ class SocketUse:
     async def take_turn(self, use: Use) -> str | None:
         """Waits for the turn, and holds it until the socket falls quiet. Returns the reason for a refusal, if any."""
         with ExitStack() as turn:
-            if refusal := await self._wait_for_turn(use, turn):
+            self._is_waiting = True
+            try:
+                refusal = await self._wait_for_turn(use, turn)
+            finally:
+                self._is_waiting = False
+            if refusal:
                 return refusal
             if len(self._turns) >= MAX_TURNS:
                 self._turns.pop(next(iter(self._turns))).close()

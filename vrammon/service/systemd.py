@@ -1,18 +1,10 @@
-"""What systemd is told (sd_notify(3)), and what is kept from children."""
+"""What systemd gives the daemon: a watchdog to feed, and capabilities to keep from its children."""
 
 import os
 import re
-import socket
-from contextlib import suppress
 from pathlib import Path
 
 CAPABILITY_VERSION_3 = 0x20080522
-
-
-def notify(message: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender, suppress(OSError):
-            sender.sendto(message.encode(errors="replace"), re.sub("^@", "\0", address))
 
 
 def watchdog_period_s() -> float | None:

@@ -21,7 +21,7 @@ __all__ = ["ConfigError", "Settings"]
 
 KEYS = (
     *("listen", "expose_details", "interval", "pressure", "host_reserve", "state_dir", "control_socket"),
-    *("thresholds", "eviction", "servers", "models", "hooks", "gpus"),
+    *("stop_timeout", "thresholds", "eviction", "servers", "models", "hooks", "gpus"),
 )
 GPU_KEYS = ("ignore", "unified", "pool", "thresholds")
 POOLS: tuple[Literal["vram", "gtt"], ...] = ("vram", "gtt")
@@ -65,6 +65,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     host_reserve: int = 0
     state_dir: Path | None = None
     control_socket: Path | None = None
+    stop_timeout_s: float = 120.0  # The units and the DaemonSet allow a little more than this.
     thresholds: Thresholds = Thresholds()
     eviction: Eviction = Eviction()
     servers: tuple[ServerSettings, ...] = ()
@@ -111,6 +112,7 @@ def _read(top: Section) -> Settings:
         host_reserve=top.get("host_reserve", units.size, default.host_reserve),
         state_dir=top.file("state_dir"),
         control_socket=top.file("control_socket"),
+        stop_timeout_s=top.get("stop_timeout", duration_between("0s", "1h"), default.stop_timeout_s),
         thresholds=read_thresholds(shared_thresholds),
         eviction=top.section("eviction", EVICTION_KEYS).convert(Eviction),
         servers=_read_servers(top, listen),
