@@ -33,7 +33,7 @@ LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 
 RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
 
 .PHONY: run demo setup install install-program install-service uninstall deb \
-	test $(SHIPPING_TESTS) test-oldest test-gpu lint bench trial lock
+	test $(SHIPPING_TESTS) test-estimates test-oldest test-gpu lint bench trial lock
 
 run: .venv/.runtime
 	@exec $(BIN)/vrammon run $(ARGS)
@@ -90,6 +90,10 @@ test: .venv/.dev
 # These build and install the program, and most need root to make namespaces of their own.
 $(SHIPPING_TESTS): test-%: .venv/.dev
 	$(BIN)/python -m pytest -m shipping tests/ship/test_$*.py $(ARGS)
+
+# Every model shape at three context sizes, in the real servers. A load keeps a core busy, so each core gets one worker.
+test-estimates: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m estimates tests/softgpu/test_estimates.py $(ARGS)
 
 # The commands, the daemon, its gates and its hooks, with every dependency at the lowest version that is allowed.
 test-oldest: .venv/oldest/.dev

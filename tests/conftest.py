@@ -21,7 +21,7 @@ gc.set_threshold(100_000)  # each worker holds every test, and looking through t
 # A run in the background starts with SIGINT ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.real_servers", "tests.softgpu.fixtures"]
+pytest_plugins = ["tests.support.adapters", "tests.support.real_servers", "tests.softgpu.fixtures"]
 
 # Files whose tests mostly wait go first, and those that only compute go last, so that no core idles at the end.
 ORDER = ("slow_start", "demo", "real_servers", "gpu/", "faults", "prometheus", "tests/page", "", "tests/policy")

@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 
 F32 = gguf.GGMLQuantizationType.F32
+F16 = gguf.GGMLQuantizationType.F16
 Q4_K = gguf.GGMLQuantizationType.Q4_K
 Q6_K = gguf.GGMLQuantizationType.Q6_K
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
@@ -263,6 +264,54 @@ class Lfm2(Qwen3):
             "shortconv.in_proj.weight": (Q4_K, 3 * self.width, self.width),
             "shortconv.out_proj.weight": (Q4_K, self.width, self.width),
         }
+
+
+@dataclass(frozen=True)
+class Siglip:
+    """Gemma 3's vision projector, which llama.cpp loads from a file of its own."""
+
+    architecture = "clip"
+    layers = 27
+    width = 1152
+    feed_forward = 4304
+    image = 896
+    patch = 14
+
+    text_width: int
+
+    def add_metadata(self, writer):
+        writer.add_clip_has_vision_encoder(True)
+        writer.add_clip_projector_type("gemma3")
+        writer.add_vision_image_size(self.image)
+        writer.add_vision_patch_size(self.patch)
+        writer.add_vision_embedding_length(self.width)
+        writer.add_vision_feed_forward_length(self.feed_forward)
+        writer.add_vision_projection_dim(self.text_width)
+        writer.add_vision_block_count(self.layers)
+        writer.add_vision_head_count(16)
+        writer.add_vision_attention_layernorm_eps(1e-6)
+        writer.add_vision_image_mean([0.5] * 3)
+        writer.add_vision_image_std([0.5] * 3)
+
+    def add_tokenizer(self, writer):
+        """A projector has none."""
+
+    def tensors(self):
+        tensors = {
+            "mm.input_projection.weight": (F16, self.width, self.text_width),
+            "mm.soft_emb_norm.weight": (F32, self.width),
+            "v.patch_embd.weight": (F16, self.width, 3, self.patch, self.patch),
+            "v.position_embd.weight": (F32, (self.image // self.patch) ** 2, self.width),
+        }
+        layer_tensors = {
+            **{f"attn_{part}": (F16, self.width, self.width) for part in ("q", "k", "v", "out")},
+            **dict.fromkeys(("ln1", "ln2"), (F32, self.width)),
+            "ffn_up": (F16, self.feed_forward, self.width),
+            "ffn_down": (F16, self.width, self.feed_forward),
+        }
+        for layer in range(self.layers):
+            tensors |= {f"v.blk.{layer}.{name}.weight": tensor for name, tensor in layer_tensors.items()}
+        return tensors
 
 
 def without_attention(tensors):

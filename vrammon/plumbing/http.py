@@ -109,7 +109,7 @@ def _read_key(path: Path) -> str:
 
 async def _read_body(reply: aiohttp.ClientResponse, until: re.Pattern[bytes] | None) -> bytes:
     too_large = CallError(f"its reply is larger than {MAX_REPLY_BYTES // 2**20} MiB")
-    if (reply.content_length or 0) > MAX_REPLY_BYTES:
+    if until is None and (reply.content_length or 0) > MAX_REPLY_BYTES:
         raise too_large
     body = bytearray()
     async for chunk in reply.content.iter_any():

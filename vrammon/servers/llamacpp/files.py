@@ -75,7 +75,8 @@ def _locate(path: str, router: ServerProcess | None) -> str:
 
 def _cached_files(repository: str, router: ServerProcess | None) -> list[Path]:
     """Lists the GGUF files of a repository's current revision in the router's download cache."""
-    environment = router.environment if router else {}
+    # A router that cannot be seen may share vrammon's cache. A copy of the repository there has the same files.
+    environment = router.environment if router else os.environ
     caches = [os.path.join(environment[name], rest) for name, rest in CACHE_FOLDERS.items() if environment.get(name)]
     if not caches:
         raise FileNotFoundError(repository)

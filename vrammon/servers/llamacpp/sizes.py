@@ -37,18 +37,25 @@ def describe(name: str, arguments: Arguments, files: Files | None) -> Load:
     model = Architecture(files.model.metadata, files.model.vocabulary)
     context = _context(model, arguments)
     share = buffers.share_on_gpu(model, arguments.number("N_GPU_LAYERS"))
-    layer_bytes = _weights(files.model, arguments) + _cache(model, context, arguments)
-    output_bytes = files.model.tensors.get("output.weight") or files.model.tensors.get("token_embd.weight", 0)
+    cpu_experts = _experts_on_cpu(files.model, arguments)
+    layers_bytes = _weights(files.model) - sum(cpu_experts) + _cache(model, context, arguments)
     # The output layer is the first that it puts on the GPU.
-    estimate = output_bytes + int(share * (layer_bytes - output_bytes)) + _scratch(model, context, arguments)
+    output_bytes = files.model.tensors.get("output.weight") or files.model.tensors.get("token_embd.weight", 0)
+    estimate = output_bytes + int(share * (layers_bytes - output_bytes))
+    # For a long prompt, the experts of one layer at a time are copied to the GPU.
+    estimate += _scratch(model, context, arguments, copied_bytes=max(cpu_experts, default=0))
+    estimate += _draft(files.draft, context, arguments) + _projector(files.projector, arguments)
+    # The dry run of --fit really allocates the recurrent state, so it sees that much less memory free.
+    state_bytes = _slots(arguments) * model.recurrent_numbers() * buffers.FLOAT_BYTES
     # Each device has its own compute buffer, and loses a part of a layer, because layers are not cut.
-    extra_device_bytes = _layer_scratch(model, context, arguments) + layer_bytes // (model.layers or 1)
+    one_layer = layers_bytes // model.layers if model.layers else 0
     return structs.replace(
         load,
-        estimate=estimate + _draft(files.draft, context, arguments) + _projector(files.projector, arguments),
+        estimate=estimate,
+        reserve=_fit_target(arguments) + state_bytes if spills else load.reserve,
         is_split=load.is_split or share < 1,
-        is_elastic=load.is_elastic and not model.is_encoder,
-        extra_device_bytes=extra_device_bytes if model.layers else 0,
+        is_elastic=load.is_elastic and not model.is_encoder and context != model.trained_context,
+        extra_device_bytes=_layer_scratch(model, context, arguments) + one_layer,
     )
 
 
@@ -106,13 +113,15 @@ def _batch(arguments: Arguments, context: int) -> int:
     return min(arguments.number("UBATCH") or MICRO_BATCH, arguments.number("BATCH") or BATCH, context)
 
 
-def _weights(file: gguf.Header, arguments: Arguments) -> int:
+def _weights(file: gguf.Header) -> int:
     # Gemma 3n and the small Gemma 4 have a second table of embeddings, which also stays in host RAM.
-    size = buffers.weights_on_gpu(file.size, file.tensors) - file.tensors.get("per_layer_token_embd.weight", 0)
+    return buffers.weights_on_gpu(file.size, file.tensors) - file.tensors.get("per_layer_token_embd.weight", 0)
+
+
+def _experts_on_cpu(file: gguf.Header, arguments: Arguments) -> list[int]:
+    """Returns the bytes of each layer's experts that the arguments keep in host RAM."""
     cpu_layers = arguments.number("N_CPU_MOE") or 0
-    on_cpu = [each for layer, each in file.expert_bytes.items() if arguments.switch("CPU_MOE") or layer < cpu_layers]
-    # For a long prompt, the experts of one layer at a time are copied to the GPU.
-    return size - sum(on_cpu) + max(on_cpu, default=0)
+    return [size for layer, size in file.expert_bytes.items() if arguments.switch("CPU_MOE") or layer < cpu_layers]
 
 
 def _cache(model: Architecture, context: int, arguments: Arguments, prefix: str = "") -> int:
@@ -135,8 +144,10 @@ def _layer_scratch(model: Architecture, context: int, arguments: Arguments) -> i
     return buffers.layer_scratch(model, _batch(arguments, context), context // _streams(arguments), has_flash=has_flash)
 
 
-def _scratch(model: Architecture, context: int, arguments: Arguments) -> int:
-    return max(_layer_scratch(model, context, arguments), buffers.logits_scratch(model, _batch(arguments, context)))
+def _scratch(model: Architecture, context: int, arguments: Arguments, copied_bytes: int = 0) -> int:
+    """Returns the compute buffer, which the layers and the logits use one after the other."""
+    layers = _layer_scratch(model, context, arguments) + copied_bytes
+    return max(layers, buffers.logits_scratch(model, _batch(arguments, context)))
 
 
 def _draft(file: gguf.Header | None, context: int, arguments: Arguments) -> int:
@@ -144,7 +155,7 @@ def _draft(file: gguf.Header | None, context: int, arguments: Arguments) -> int:
         return 0
     model = Architecture(file.metadata, file.vocabulary)
     cache = _cache(model, context, arguments, prefix="SPEC_DRAFT_")
-    return buffers.weights_on_gpu(file.size, file.tensors) + cache + _scratch(model, context, arguments)
+    return _weights(file) + cache + _scratch(model, context, arguments)
 
 
 def _projector(file: gguf.Header | None, arguments: Arguments) -> int:

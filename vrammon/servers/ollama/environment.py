@@ -29,7 +29,7 @@ def read(port: int | None) -> Environment:
     """Reads the environment of the Ollama that listens on this port. This blocks."""
 
     def is_it(process: processes.ServerProcess) -> bool:
-        address = re.search(r":([0-9]{1,5})\W*$", process.environment.get("OLLAMA_HOST", ""))
+        address = re.search(":([0-9]{1,5})[/\"' ]*$", process.environment.get("OLLAMA_HOST", ""))
         return process.argv[1:2] in (["serve"], ["start"]) and (int(address[1]) if address else DEFAULT_PORT) == port
 
     server = processes.find("ollama", VARIABLES, is_it)
