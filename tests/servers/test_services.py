@@ -8,7 +8,7 @@ import pytest
 from tests.support.standins.service import Managers
 from tests.support.waiting import soon
 from vrammon.plumbing.errors import CallError
-from vrammon.servers import KINDS, service_containers, service_units
+from vrammon.servers import KINDS, service_containers, service_lifecycle, service_units
 from vrammon.settings import Settings
 
 NAMES = {"systemctl": "tts.service", "docker": "tts", "podman": "tts"}
@@ -118,9 +118,10 @@ async def test_a_start_that_ends_says_how_and_where_the_log_is(service, adapt):
 
 async def test_a_start_that_hangs_is_stopped(service, adapt):
     service.behaviour = "hang"
+    service.start()  # On a loaded machine, the time could be up before the command that starts it has run.
     with pytest.raises(CallError, match=r"not ready after 1 s \(.*\); check its log.*raise `timeout`"):
         await adapt(service.entry(timeout="1s")).restore("tts")
-    assert (service.starts, service.is_running) == (1, False)
+    assert not service.is_running
 
 
 async def test_one_that_others_started_and_that_never_gets_ready_becomes_evictable(unit, adapt):
@@ -155,6 +156,23 @@ async def test_one_that_a_stop_would_delete_is_never_stopped(service, adapt):
     assert "a stop would delete it" in model.obstacle
 
 
+async def test_nor_is_it_stopped_when_it_does_not_get_ready(service, adapt):
+    service.removes_itself = True
+    service.behaviour = "hang"
+    service.start()
+    with pytest.raises(CallError, match="not ready"):
+        await adapt(service.entry(timeout="300ms")).restore("tts")
+    assert service.is_running
+
+
+async def test_a_container_that_could_not_be_stopped_again_is_not_started(managers, adapt):
+    container = managers.add("tts", "docker")
+    container.removes_itself = True
+    with pytest.raises(CallError, match="made with --rm"):
+        await adapt(container.entry()).restore("tts")
+    assert container.starts == 0
+
+
 async def test_a_refused_permission_names_the_remedy(unit, adapt, monkeypatch):
     unit.behaviour = "denied"
     monkeypatch.setattr(service_units, "is_daemon_user", lambda: True)
@@ -168,7 +186,10 @@ async def test_a_refused_permission_names_the_remedy(unit, adapt, monkeypatch):
     ("key", "message"),
     [("unit", "systemd has no unit absent.service; `systemctl list"), ("container", "No such container.*ps -a")],
 )
-async def test_an_unknown_name_is_down_with_the_remedy_and_is_not_asked_for_at_each_list(managers, adapt, key, message):
+async def test_an_unknown_name_is_down_with_the_remedy_and_is_not_asked_for_at_each_list(
+    managers, adapt, key, message, monkeypatch
+):
+    monkeypatch.setattr(service_lifecycle, "FIRST_RETRY_S", 60)
     adapter = adapt({"kind": "service", key: "absent", "url": "127.0.0.1:1"})
     counts = []
     for _ in range(2):

@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.shipping, pytest.mark.timeout(400)]
 TOKENS = 4
 ROUNDS = 3
 ACTION = "org.freedesktop.systemd1.manage-units"
+OWN_DAEMON = "Type=notify\nStateDirectory=own\nStandardError=append:/out/log\n"
 SERVE_FILES = ["/usr/bin/python3", "-m", "http.server", "--bind", "127.0.0.1", "--directory", "/usr/share", "9000"]
 
 
@@ -217,3 +218,16 @@ def test_a_users_daemon_runs_that_users_unit(host):
     eventually(lambda: systemd.run("vrammon", "unload", "files", **login).returncode == 0)
     assert systemd.run("systemctl", "--user", "is-active", "files", **login).stdout == "inactive\n"
     assert not systemd.exists(RULE)
+
+
+def test_a_daemon_that_may_run_podman_needs_no_permission(host):
+    systemd = host.systemd
+    host.add_container("files", SERVE_FILES, "--stop-signal=SIGINT")
+    systemd.put("own.yaml", json.dumps(quick(servers=[service("files", 9000, "container")], control_socket="/run/own")))
+    host.add_unit("own", ["/usr/local/bin/vrammon", "run", "--config", "/etc/own.yaml"], OWN_DAEMON)
+    systemd.out("systemctl", "start", "own")
+
+    assert host.http("http://127.0.0.1:9100/")[0] == 200
+    assert systemd.out("podman", "ps", "--format", "{{.Names}}") == "files"
+    eventually(lambda: systemd.run("vrammon", "unload", "files", "--config", "/etc/own.yaml").returncode == 0)
+    assert systemd.out("podman", "ps", "--quiet") == ""

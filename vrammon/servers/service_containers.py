@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 
 from vrammon.plumbing import children
@@ -104,9 +105,11 @@ class Container(Manager):
         )
 
     async def still_holds(self, state: RunState) -> bool:
-        if state.is_running:
-            return os.path.exists(f"/proc/{state.pid}")
-        return await self.port_is_closed()
+        if not state.is_running:
+            return await self.port_is_closed()
+        with suppress(OSError):  # Unlike /proc, this call shows other users' processes even under hidepid.
+            return state.pid is not None and os.getpgid(state.pid) >= 0
+        return False
 
     async def start(self, timeout_s: float) -> None:
         await self._order("start", timeout_s)
@@ -134,8 +137,10 @@ class Container(Manager):
         obstacle = MADE_WITH_RM if removes_itself == "true" else None
         if status in HOLDS_MEMORY:
             return RunState(True, pid, int(pid) or None, obstacle=obstacle)
+        if obstacle:  # Once it was started, it would keep the GPU.
+            raise CallError(obstacle)
         log = f"`{self.runtime.name} logs {name}`" if isinstance(self.runtime, Program) else "the container's log"
-        return RunState(False, failure=f"{name} ended with status {exit_status}; see {log}", obstacle=obstacle)
+        return RunState(False, failure=f"{name} ended with status {exit_status}; see {log}")
 
 
 def _last_line(output: str) -> str:

@@ -15,7 +15,9 @@ from vrammon.values.models import ServerSettings
 
 PROBE_S = 0.05  # A request waits at most this long after the service has become ready.
 CHECK_ALIVE_S = 0.5  # During a start, a service that has ended is noticed within this long.
-RETRY_PROBLEM_S = 30.0  # A unit or container that is missing costs a command only this often.
+# A problem may pass in moments, as when polkit reads a new rule. One that lasts costs a command only once a minute.
+FIRST_RETRY_S = 2.0
+LAST_RETRY_S = 60.0
 
 Phase = Literal["stopped", "starting", "ready"]
 # Returns None if the service is ready, or else what it answered.
@@ -40,6 +42,7 @@ class Lifecycle:
         self._timeout_s = settings.timeout_s
         self._probe = probe
         self._asked_at = 0.0
+        self._retry_s = FIRST_RETRY_S
         self._running_since = 0.0
         self._changing = asyncio.Lock()  # This is held during a start or a stop.
         self._asking = asyncio.Lock()  # This keeps an old answer from replacing a newer one.
@@ -53,7 +56,7 @@ class Lifecycle:
         """Brings `phase` up to date with what others did. While nothing changes, this runs no command."""
         if self.is_changing:
             return
-        if self.problem and time.monotonic() - self._asked_at < RETRY_PROBLEM_S:
+        if self.problem and time.monotonic() - self._asked_at < self._retry_s:
             raise CallError(self.problem)
         before = self.state
         state = await self._current_state()
@@ -80,15 +83,17 @@ class Lifecycle:
     async def start(self) -> None:
         """Starts the service, and returns when it is ready. A start that fails leaves it stopped."""
         async with self._changing:
-            was_running = (await self._current_state()).is_running
+            before = await self._current_state()
             self.phase = "starting"
             self._running_since = time.monotonic()
             try:
-                await self._start_in_time(was_running)
+                await self._start_in_time(before.is_running)
             except NotPermitted:
                 self.phase = "stopped"
                 raise
             except CallError as failure:
+                if before.obstacle:
+                    raise
                 raise CallError(f"{failure}{await self._clean_up()}") from None
             self._become_ready()
 
@@ -173,6 +178,7 @@ class Lifecycle:
                 raise
             except CallError as error:
                 self.state = None
+                self._retry_s = min(2 * self._retry_s, LAST_RETRY_S) if self.problem else FIRST_RETRY_S
                 self.problem = str(error)
                 raise
             self.problem = None
