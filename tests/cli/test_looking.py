@@ -181,10 +181,11 @@ def test_doctor_gives_lines_for_an_unlisted_server_that_work_and_does_not_contac
     machine.add_process(11, "llama-server", arguments=["--port", "1", "--model", "a.gguf"], parent=10)
     machine.add_process(12, "llama-server", arguments=["--port", "2", "-m", "b.gguf"], cgroup="/b.service")
     assert product.run("doctor").returncode == 1 and server.requests == []
-    (finding,) = product.json("doctor")["findings"]
-    servers = yaml.safe_load(finding["remedy"].partition("\n")[2])["servers"]
-    assert [server["kind"] for server in servers] == ["llama.cpp", "command"] and servers[0]["url"] == server.url
-    assert vrammon.Settings.from_dict({"servers": servers}).servers[1].unload == ("systemctl", "stop", "b.service")
+    one_model, router = product.json("doctor")["findings"]
+    assert "(pid 12) serves one model" in one_model["problem"]
+    assert "offers to make it a service" in one_model["remedy"]
+    (entry,) = vrammon.Settings.from_dict(yaml.safe_load(router["remedy"].partition("\n")[2])).servers
+    assert (entry.kind, entry.url) == ("llama.cpp", server.url)
 
 
 def test_a_snapshot_gives_the_same_answers_and_holds_no_secret(product, machine, folder):

@@ -16,7 +16,7 @@ from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, 
 class Service(HttpAdapter):
     kind = "service"
     # A list shows no use at all, so nothing is lost by listing less often.
-    abilities = Abilities(one_model=True, needs_restore=True, loadable=True, remembers_use=True)
+    abilities = Abilities(one_model=True, needs_restore=True, is_service=True, loadable=True, remembers_use=True)
     hides_busy = True
     loading_routes = "(?s).*"
     body_fields: ClassVar[WantedFields] = {}
@@ -28,7 +28,9 @@ class Service(HttpAdapter):
         self.lifecycle = Lifecycle(settings, self._probe)
         if settings.kind == "command":
             can_start = bool(settings.restore)
-            self.traits = structs.replace(self.traits, needs_restore=can_start, loadable=can_start, remembers_use=False)
+            self.traits = structs.replace(
+                self.traits, needs_restore=can_start, is_service=can_start, loadable=can_start, remembers_use=False
+            )
 
     async def models(self, wanted: Wanted = CHEAP) -> Sequence[Listed]:
         # It is started on this machine, so it is not remote even if its URL has a container's own address.

@@ -125,6 +125,7 @@ class Abilities(Struct, frozen=True, kw_only=True):
     drains: bool = False  # It finishes running requests before it unloads.
     asks_busy: bool = False  # Its list does not show whether a model is busy, but it can be asked.
     needs_restore: bool = False  # An unloaded model does not come back by itself.
+    is_service: bool = False  # To unload it is to stop it, and a request at its gate starts it.
     loadable: bool = False  # It can be told to load a model.
     hides_loading: bool = False  # A model's process holds memory before the model is listed.
     lists_early: bool = False  # A model may be listed before it holds memory.
