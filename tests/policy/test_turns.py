@@ -11,9 +11,10 @@ from vrammon.values.text import GIB
 
 
 def test_a_model_in_the_way_goes_once_it_has_been_idle_for_min_idle():
-    world = resident(gated(), "a")
+    world = resident(gated(settings={"eviction": {"min_idle": "10s"}}), "a")
     waiting = ask(world, "b")
-    assert world.run(8).evicted == [] and waiting.progress == ["Waiting for a to have its turn"]
+    assert world.run(8).evicted == []
+    assert waiting.progress[0] == "Waiting for a, which has the GPU for another 10 s"
     assert [(each.who, each.bytes) for each in world.seen().waiting] == [("b", 16 * GIB)]
     assert world.run(6).evicted == ["a"] and waiting.outcome == "served"
 
@@ -54,7 +55,8 @@ def test_the_lower_priority_goes_and_only_as_much_as_is_needed():
 @pytest.mark.parametrize("obstacle", ["pin", "program", "size"])
 def test_a_load_that_cannot_fit_is_forwarded_and_only_one_that_spills_gets_what_may_go(obstacle, spills, evicted):
     sizes = {"small": 2, "a": 14, "b": 30 if obstacle == "size" else 16}
-    world = gated(sizes, traits={"b": {"spills": spills}}, settings={"models": [{"match": "a", "pinned": True}]})
+    rules = [{"match": "a", "pinned": True}, {"match": "b", "needs": f"{sizes['b']}GiB"}]
+    world = gated(sizes, traits={"b": {"spills": spills}}, settings={"models": rules})
     resident(world, "small", *["a"] * (obstacle == "pin")).take("game", 14 * (obstacle == "program"))
     ticket = ask(world.run(60), "b")
     assert world.run(5).evicted == evicted and ticket.forwarded_at
@@ -187,7 +189,7 @@ def test_a_launch_takes_turns_with_a_model_that_answers_through_its_gate(wait_s)
         world.after(second, lambda: tickets.append(ask(world, "a", 5)))
     ask(world, "a", 26)
     launch = world.run(5).launch(12, wait_s=wait_s)
-    assert world.run(20).evicted == [] and launch.progress == ["Waiting for a to finish its answer and go"]
+    assert world.run(20).evicted == [] and launch.progress == ["Waiting for a to finish its answer"]
     assert world.run(15).evicted == ["a"] and launch.granted and "cut" not in {each.outcome for each in tickets}
 
 

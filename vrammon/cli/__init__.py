@@ -15,7 +15,7 @@ from vrammon.values.version import VERSION
 
 COMMANDS = (
     *("setup", "status", "top", "history", "doctor"),
-    *("unload", "pause", "resume", "pin", "unpin"),
+    *("load", "unload", "pause", "resume", "pin", "unpin"),
     *("count", "pick", "make-room", "exec"),
     *("run", "check-config", "snapshot", "demo"),
 )

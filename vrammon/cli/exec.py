@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from vrammon.cli.choosing import choose, pick_options
+from vrammon.cli.choosing import choose, needing, pick_options
 from vrammon.cli.common import Failure, Here, Typed, fail, remark, works_here
 from vrammon.control.client import DaemonError, ask_daemon
 from vrammon.control.messages import GiveOrder
@@ -36,7 +36,7 @@ class _Exec(click.Command):
 
 
 @click.command("exec", cls=_Exec, context_settings={"allow_interspersed_args": False})
-@pick_options
+@pick_options(evicts=True)
 @click.option(
     "--wait", type=Typed("duration", duration_between("0s", "365d")), default="0", help="Queue for up to this long."
 )
@@ -47,7 +47,7 @@ def command(
     here: Here,
     vendor: str | None,
     gpu: tuple[str, ...],
-    need: int,
+    need: int | str,
     count: int,
     engine: str | None,
     wait: float,
@@ -60,11 +60,11 @@ def command(
     except OSError as error:
         _cannot_run(argv[0], error)
     if hold and not need:
-        fail(OWN_FAILURE, "--hold keeps what --need asks for; add that, such as --need 12GiB.")
+        fail(OWN_FAILURE, "--hold keeps what --need asks for; add that, such as --need 12GiB or --need all.")
     who = printable(os.path.basename(argv[0]))[:200]
-    wish = Request(need=need, count=count, evict=True, launch=True, hold=hold, wait_s=wait, engine=engine, who=who)
+    request = Request(count=count, evict=True, launch=True, hold=hold, wait_s=wait, engine=engine, who=who)
     try:
-        choice = choose(here, vendor, gpu, wish)
+        choice = choose(here, vendor, gpu, needing(request, need))
     except KeyboardInterrupt:  # as the command would have died of it, so that a shell's loop stops too
         running.exit_like(-signal.SIGINT)
     remark(*advice.before_launch(choice.grants, engine))

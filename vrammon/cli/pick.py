@@ -7,7 +7,7 @@ from vrammon.values.launches import Request
 
 
 @click.command("pick")
-@pick_options
+@pick_options(evicts=False)
 @json_option
 @works_here(snapshots=True)
 def command(

@@ -35,6 +35,10 @@ class AskRemoval(_Ask):
     removal: UnloadDemand
 
 
+class AskLoad(_Ask):
+    name: str
+
+
 class GiveOrder(_Ask):
     order: Order
 
@@ -71,5 +75,5 @@ class Done(_Reply):
     answer: Answer = Answer()
 
 
-Ask = AskStatus | AskOverview | AskHistory | AskRoom | AskRemoval | GiveOrder | AskReload
+Ask = AskStatus | AskOverview | AskHistory | AskRoom | AskRemoval | AskLoad | GiveOrder | AskReload
 Reply = Greeting | Progress | Refused | Done

@@ -2,14 +2,20 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import NamedTuple
 
+from aiohttp import web
+
+from vrammon.machine.callers import caller_among
+from vrammon.machine.files import THIS_MACHINE
 from vrammon.monitor.tickets import Released, Ticket
 from vrammon.monitor.watcher import WAIT_BUCKETS_S, GateTally, Watcher
+from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
 from vrammon.values.demands import GateRequest
 from vrammon.values.models import Load, Use
+from vrammon.values.saved import Command
 
 MAX_WAITING = 256  # Requests at all the gates together. The policy plans for each of them at every step.
 STOPPING = "the gate is closing, because the daemon is stopping"
@@ -52,11 +58,10 @@ class Admission:
         self._waited_s: float | None = None
         self._is_counted = False
 
-    @contextmanager
-    def demand(self, server_address: str, use: Use) -> Iterator[Ticket]:
-        """Tells the policy of the request, which counts as running or waiting until the block is left."""
-        with self._room.watcher.demand(GateRequest(server_address, use)) as ticket:
-            yield ticket
+    async def demand(self, server_address: str, use: Use, request: web.BaseRequest) -> AbstractContextManager[Ticket]:
+        """Returns the block within which the policy counts the request as waiting or running."""
+        caller = await self._holding_caller(request)
+        return self._room.watcher.demand(GateRequest(server_address, use, request.remote), caller)
 
     async def wait_for_turn(self, ticket: Ticket, examine: Examine) -> str | None:
         """Returns None when the request may go on, or else the reason why it may not."""
@@ -70,7 +75,7 @@ class Admission:
 
     def report_failed_load(self, ticket: Ticket, *, may_retry: bool) -> None:
         """Tells the policy that the server could not load the model. With `may_retry`, wait for a turn again."""
-        self._room.watcher.tell(events.LoadFailed(ticket.number, may_retry, at=time.monotonic()))
+        self._room.watcher.report_failed_load(ticket, may_retry=may_retry)
 
     def count(self) -> None:
         """Adds the request to its gate's metrics. Only the first call counts."""
@@ -82,6 +87,16 @@ class Admission:
             bucket = next(bound for bound in WAIT_BUCKETS_S if self._waited_s <= bound)
             self._tally.waits[bucket] += 1
             self._tally.waited_s += self._waited_s
+
+    async def _holding_caller(self, request: web.BaseRequest) -> Command | None:
+        """Returns the launched command that sent the request, since it may borrow from its own reservation."""
+        reservations = self._room.watcher.store.state.reservations
+        commands = [command for each in reservations if any(each.bytes.values()) for command in each.commands]
+        if not commands or request.transport is None:
+            return None
+        client = request.transport.get_extra_info("peername")[:2]
+        gate = request.transport.get_extra_info("sockname")[:2]
+        return await off_loop(caller_among)(THIS_MACHINE, client, gate, commands)
 
     async def _follow_replies(self, ticket: Ticket, examine: Examine) -> tuple[str, str | None]:
         """Acts on the policy's replies until one decides. Returns the outcome, and the reason for a refusal."""

@@ -144,7 +144,7 @@ class RequestHandler:
         headers = hosts.headers_for(self._adapter.settings, self._request)
         await self._shared.pacer.pace()
         with (
-            admission.demand(self._upstream.address, use) as ticket,
+            await admission.demand(self._upstream.address, use, self._request) as ticket,
             self._upstream.examiner.for_request(use, headers) as examine,
             self._stall_watch(),
         ):

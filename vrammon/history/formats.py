@@ -11,14 +11,18 @@ from typing import TypeVar
 import msgspec
 
 from vrammon.values.messages import stored_message
-from vrammon.values.reports import LEVEL_EVENTS, RECEIPT_EVENTS, Event
+from vrammon.values.reports import LEVEL_EVENTS, LOAD_FIELDS, RECEIPT_EVENTS, Event
 from vrammon.values.saved import Saved, Sizes
 
 T = TypeVar("T")
 
 FORMAT = 1
 # Each is bounded by itself, so that a flapping level pushes nothing else out.
-RECEIPTS, LEVELS, OTHER_EVENTS = LOGS = "history.jsonl", "levels.jsonl", "events.jsonl"
+RECEIPTS = "history.jsonl"
+LEVELS = "levels.jsonl"
+OTHER_EVENTS = "events.jsonl"
+LOADS = "loads.jsonl"
+LOGS = (RECEIPTS, LEVELS, OTHER_EVENTS, LOADS)
 RECORDS: dict[type, str] = {Saved: "state.json", Sizes: "sizes.json"}
 KEPT_EVENTS = 1000
 MAX_FILE_BYTES = 2**20  # when a log passes this, only its latest lines are kept
@@ -33,7 +37,10 @@ class _Header(msgspec.Struct):
 
 
 def _encode(record: object) -> bytes:
-    return msgspec.json.encode({"format": FORMAT} | msgspec.to_builtins(record)) + b"\n"
+    fields = msgspec.to_builtins(record)
+    if isinstance(record, Event) and record.event != "loaded":
+        fields = {name: value for name, value in fields.items() if name not in LOAD_FIELDS}
+    return msgspec.json.encode({"format": FORMAT} | fields) + b"\n"
 
 
 def _decode(data: bytes, shape: type[T]) -> T | None:
@@ -73,7 +80,11 @@ def _keep_latest(path: Path) -> None:
 
 
 def log_of(event: Event) -> str:
-    return RECEIPTS if event.event in RECEIPT_EVENTS else LEVELS if event.event in LEVEL_EVENTS else OTHER_EVENTS
+    if event.event in RECEIPT_EVENTS:
+        return RECEIPTS
+    if event.event in LEVEL_EVENTS:
+        return LEVELS
+    return LOADS if event.event == "loaded" else OTHER_EVENTS
 
 
 def read_log(folder: Path, name: str) -> list[Event]:

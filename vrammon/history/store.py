@@ -26,6 +26,7 @@ class Store:
         """A command without a daemon adds receipts, and leaves the rest to the daemon whose folder it is."""
         self._folder, self._boot_id, self._receipts_only = folder, boot_id, receipts_only
         self.state = Saved()
+        self.sizes = Sizes()
         self._logs: dict[str, deque[Event]] = {name: deque(maxlen=formats.KEPT_EVENTS) for name in formats.LOGS}
         self._unwritten: dict[str, deque[Event]] = {name: deque(maxlen=formats.KEPT_EVENTS) for name in formats.LOGS}
         self._unsaved: dict[type, Saved | Sizes] = {}
@@ -66,6 +67,8 @@ class Store:
     def remember(self, record: Saved | Sizes) -> None:
         if isinstance(record, Saved):
             record = self.state = structs.replace(record, boot_id=self._boot_id)
+        else:
+            self.sizes = record
         if not self._receipts_only:
             self._unsaved[type(record)] = record
             self._write_soon()

@@ -14,7 +14,7 @@ from vrammon.machine.reader import Reader
 from vrammon.settings import Settings, places
 from vrammon.values.demands import DemandKind, Refresh, UnloadDemand
 from vrammon.values.launches import Answer, Request
-from vrammon.values.reports import Event, Status
+from vrammon.values.reports import Event, Status, is_receipt
 from vrammon.values.saved import Saved
 
 Remark = Callable[[str], None]
@@ -53,13 +53,14 @@ def history(files: Files, settings: Settings, remark: Remark) -> tuple[list[Even
             events += [event for name in formats.LOGS for event in formats.read_log(places.system_state(), name)]
         except PermissionError:
             remark(f"The service's history in {places.system_state()} is open only to the vrammon group.")
+    events = [event for event in events if event.event != "loaded"]
     events.sort(key=lambda event: event.time)
-    return [event for event in events if event.outcome], [event for event in events if not event.outcome]
+    return [event for event in events if is_receipt(event)], [event for event in events if not is_receipt(event)]
 
 
 def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -> Answer:
     """Raises DaemonError if models may have to go and the daemon cannot be used."""
-    files, may_evict, deadline = reader.files, request.evict and request.need > 0, time.monotonic() + request.wait_s
+    files, may_evict, deadline = reader.files, request.evict and request.wants_room, time.monotonic() + request.wait_s
 
     def let_go(greeting: Greeting) -> None:
         if greeting.root == files.root:  # the wait may be long
@@ -81,7 +82,7 @@ def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -
         return done.answer
     if request.hold:
         remark("No daemon is running, so nothing keeps this memory from other launches.")
-    if not request.need:  # no server has anything to add
+    if not request.wants_room:  # no server has anything to add
         settings = structs.replace(settings, servers=())
     return structs.replace(_serve_here(reader, settings, request, remark, may_evict=may_evict), reservation=None)
 

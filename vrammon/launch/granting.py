@@ -53,6 +53,8 @@ def grant(
                     f"--count is {wish.count}, and --gpu names {len(choices)} devices, which are all taken."
                 )
             wish = structs.replace(wish, count=len(choices), in_order=True)
+        if wish.everything and wish.count > 1:
+            raise NoSuchGpu("`all` clears one GPU; give a size for several.")
         if not found:
             kind = f"{vendor.upper()} " if vendor else ""
             raise Refusal(f"There is no {kind}GPU that can be used from here.", *devices.remarks(here, vendor))

@@ -40,6 +40,7 @@ SERIES = {
     "vrammon_paused": "1 while eviction is paused.",
     "vrammon_last_sample_timestamp_seconds": "Unix time of the last reading.",
     "vrammon_config_last_reload_successful": "0 when the last reload was refused.",
+    "vrammon_policy_faults_total": "Internal errors after which the policy was rebuilt from its saved state.",
     "vrammon_hook_failures_total": "Hooks that failed, timed out or were dropped.",
     "vrammon_build_info": "Always 1. The label gives the version.",
 }
@@ -81,6 +82,7 @@ def points(watcher: Watcher, status: Status) -> Iterator[Point]:
     yield "vrammon_paused", (), status.paused_until is not None
     yield "vrammon_last_sample_timestamp_seconds", (), watcher.read_at
     yield "vrammon_config_last_reload_successful", (), watcher.reload_ok
+    yield "vrammon_policy_faults_total", (), watcher.supervisor.faults
     yield "vrammon_hook_failures_total", (), watcher.hooks.failures
     yield "vrammon_build_info", (("version", VERSION),), 1
 

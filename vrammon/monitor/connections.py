@@ -72,7 +72,7 @@ class Connections:
         for connection in self.by_address.values():
             await connection.close()
 
-    async def list(self, action: actions.ListModels) -> bool:
+    async def list_models(self, action: actions.ListModels) -> bool:
         """Returns whether its models have changed."""
         connection = self.by_address.get(action.server)
         if connection is None:
@@ -94,6 +94,17 @@ class Connections:
             await asyncio.wait(asked.values(), timeout=PROMPT_S)
         for server in look.awaited & asked.keys():
             await asyncio.wait([asked[server]])
+
+    async def list_catalogues(self, addresses: Sequence[str] | None = None) -> dict[Connection, list[str]]:
+        """Asks these servers, or all, which models they have. Those that do not answer are left out."""
+        connections = [each for address, each in self.by_address.items() if addresses is None or address in addresses]
+        answers = await asyncio.gather(*(_attempt(each.adapter.catalogue()) for each in connections))
+        catalogues = {}
+        for connection, (names, error) in zip(connections, answers, strict=True):
+            if error is None:
+                catalogues[connection] = names
+                self._tell(events.CatalogueListed(connection.traits.address, tuple(names), at=time.monotonic()))
+        return catalogues
 
     def ask_busy(self, action: actions.AskBusy) -> None:
         async def call(adapter: Adapter) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -17,19 +16,19 @@ from vrammon.machine.identity import command_of
 from vrammon.machine.reader import Reader
 from vrammon.monitor.connections import Connections
 from vrammon.monitor.scans import Scans
+from vrammon.monitor.supervisor import PolicyFault, Supervisor
 from vrammon.monitor.tickets import Ticket
 from vrammon.plumbing.guarded import PATIENCE_S, GuardedReads
 from vrammon.plumbing.log import log
 from vrammon.plumbing.tasks import Sleep, Tasks
 from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
-from vrammon.policy.core import Policy
 from vrammon.policy.view import View
 from vrammon.settings import Settings
-from vrammon.values.demands import DemandKind, Order
+from vrammon.values.demands import DemandKind, GateRequest, Order
 from vrammon.values.launches import Answer
 from vrammon.values.messages import gpu_title, level_message
-from vrammon.values.models import Traits
+from vrammon.values.models import Traits, Use
 from vrammon.values.reports import Event, timestamp
 from vrammon.values.saved import Command, Saved, Sizes
 
@@ -45,23 +44,28 @@ class Engine:
     """It serves the demands that are made of it. `Watcher` adds what a daemon does unasked."""
 
     def __init__(self, reader: Reader, settings: Settings, store: Store) -> None:
-        self.reader, self.settings, self.store = reader, settings, store
-        self.hooks, self.connections, self.scans = (
-            Dispatcher(self._repeat_of),
-            Connections(self.tell),
-            Scans(reader, self.tell),
-        )
-        self.duties: list[Callable[[], None]] = []  # done after each reading
+        self.reader = reader
+        self.settings = settings
+        self.store = store
+        self.hooks = Dispatcher(self._repeat_of)
+        self.connections = Connections(self.tell)
+        self.scans = Scans(reader, self.tell)
+        self.duties: list[Callable[[], None]] = []  # They are done after each reading.
         self.measured = actions.Measured((), ())
-        self.read_at: float | None = None  # Unix time
-        self._policy, self._tasks, self._sleep, self._reads = Policy(time.monotonic()), Tasks(), Sleep(), GuardedReads()
+        self.read_at: float | None = None  # Unix time.
         self._tickets: dict[int, Ticket] = {}
         self._numbers = itertools.count(1)
+        self.supervisor = Supervisor(self._opening_events, self._tickets.values())
+        self._tasks = Tasks()
+        self._sleep = Sleep()
+        self._reads = GuardedReads()
         self._awaiting_reading: list[asyncio.Event] = []
-        self._wake_at = self._next_discovery = 0.0
+        self._wake_at = 0.0
+        self._next_discovery = 0.0
         self._longest_sleep_s = float("inf")
-        self._round_done_at, self._failed_rounds, self._is_running = uptime(), 0, False
-        self._faults_logged: set[tuple[type, str, int | None]] = set()
+        self._round_done_at = uptime()
+        self._failed_rounds = 0
+        self._is_running = False
 
     async def __aenter__(self) -> Self:
         try:
@@ -75,7 +79,7 @@ class Engine:
         self._is_running = False
         await asyncio.gather(self._tasks.stop(), self.connections.close(), self.scans.close())
         self.tell(events.Stopping(at=time.monotonic()))
-        self._release_tickets("vrammon is stopping.")
+        self.supervisor.release_waiting("vrammon is stopping.")
         await asyncio.gather(self.hooks.stop(HOOK_GRACE_S), self.store.close())
 
     @property
@@ -83,7 +87,7 @@ class Engine:
         return self._failed_rounds >= FAILED_ROUNDS or self._has_been_away
 
     def view(self) -> View:
-        return self._policy.view()
+        return self.supervisor.policy.view()
 
     def sleep_no_longer_than(self, seconds: float) -> None:
         self._longest_sleep_s = seconds
@@ -99,28 +103,39 @@ class Engine:
     def resume(self, saved: Saved, sizes: Sizes) -> None:
         """Before the start."""
         self.store.state = saved
+        self.store.sizes = sizes
         self.tell(events.Resumed(saved, sizes, at=time.monotonic()))
         self.duties.insert(0, self._see_commands_end)
 
     def announce_servers(self) -> None:
-        servers = tuple(self._as_known_here(each.traits) for each in self.connections.by_address.values())
-        self.tell(events.Configured(self.settings, servers, at=time.monotonic()))
+        self.tell(self._configuration())
         self._sleep.wake()
 
     @contextmanager
-    def demand(self, wish: DemandKind, caller: Command | None = None) -> Iterator[Ticket]:
+    def demand(self, kind: DemandKind, caller: Command | None = None) -> Iterator[Ticket]:
         """It stands until the block is left. Nothing more is evicted for a caller who has given up."""
-        with self._ticket() as ticket:
-            self.tell(events.DemandMade(ticket.number, wish, caller, at=time.monotonic()))
-            try:
-                yield ticket
-            finally:
-                self.tell(events.DemandEnded(ticket.number, at=time.monotonic()))
+        with self._ticket(kind, caller) as ticket:
+            self.tell(events.DemandMade(ticket.number, kind, caller, at=time.monotonic()))
+            yield ticket
+
+    @contextmanager
+    def activity(self, server_address: str, model: str | None) -> Iterator[None]:
+        """Counts the model as busy until the block is left or, with None, all of that server's models."""
+        request = GateRequest(server_address, Use(model or ""))
+        with self._ticket(request) as ticket:
+            ticket.mark_forwarded(model)
+            self.tell(events.RequestRunning(ticket.number, request, model, at=time.monotonic()))
+            yield
+
+    def report_failed_load(self, ticket: Ticket, *, may_retry: bool) -> None:
+        """Tells the policy that a forwarded request's load failed. It then forwards the request again, or ends it."""
+        ticket.wait_again()
+        self.tell(events.LoadFailed(ticket.number, may_retry, at=time.monotonic()))
 
     async def ask(
-        self, wish: DemandKind, progress: Callable[[str], None] | None = None, caller: Command | None = None
+        self, kind: DemandKind, progress: Callable[[str], None] | None = None, caller: Command | None = None
     ) -> Answer:
-        with self.demand(wish, caller) as ticket:
+        with self.demand(kind, caller) as ticket:
             answer = await ticket.answer(progress)
         await self.store.flush(SAVE_PATIENCE_S if answer.reservation else 0)
         return answer
@@ -140,7 +155,7 @@ class Engine:
     def tell(self, event: events.PolicyEvent) -> None:
         try:
             self._step(event)
-        except Exception as error:  # a bug must not end the watch
+        except Exception as error:  # A bug must not end the watch.
             self._note_fault(error)
 
     async def _start(self) -> None:
@@ -159,12 +174,11 @@ class Engine:
                     duty()
                 if self._failed_rounds:
                     log.info("the loop works again")
-                self._round_done_at, self._failed_rounds = uptime(), 0
+                self._round_done_at = uptime()
+                self._failed_rounds = 0
             except Exception as error:
-                self._failed_rounds, self._wake_at = (
-                    self._failed_rounds + 1,
-                    time.monotonic() + min(1.0, self.settings.interval_s),
-                )
+                self._failed_rounds += 1
+                self._wake_at = time.monotonic() + min(1.0, self.settings.interval_s)
                 self._note_fault(error)
             for reading in awaiting:
                 reading.set()
@@ -186,44 +200,53 @@ class Engine:
             self._step(events.CommandsEnded(ended, at=time.monotonic()))
 
     def _step(self, event: events.PolicyEvent) -> None:
-        for action in self._policy.step(event):
-            match action:
-                case actions.Measured():
-                    self.measured = action
-                    self.scans.see(action.gpus)
-                case actions.WakeAt():
-                    self._wake_at = action.time
-                    self._sleep.end_by(action.time)
-                case actions.Reply() if ticket := self._tickets.get(action.ticket):
-                    ticket.deliver(action)
-                case actions.Log():
-                    getattr(log, action.severity)(action.text, **action.fields)
-                case actions.Emit():
-                    self._emit(action.event)
-                case actions.Save():
-                    self.store.remember(action.record)
-                case _ if not self._is_running:
-                    pass
-                case actions.ListModels():
-                    self._tasks.start(self._list(action))
-                case actions.ScanProcesses():
-                    self.scans.start()
-                case actions.Observe():
-                    self._tasks.start(self._look(action))
-                case actions.AskBusy():
-                    self.connections.ask_busy(action)
-                case actions.Unload():
-                    # A model that must be restored is on disk first.
-                    self.connections.unload(action, lambda: self.store.flush(SAVE_PATIENCE_S))
-                case actions.Restore():
-                    self.connections.restore(action)
+        self.supervisor.step(event, self._act)
+
+    def _act(self, action: actions.Action) -> None:
+        match action:
+            case actions.Measured():
+                self.measured = action
+                self.scans.see(action.gpus)
+            case actions.WakeAt():
+                self._wake_at = action.time
+                self._sleep.end_by(action.time)
+            case actions.Reply() if ticket := self._tickets.get(action.ticket):
+                ticket.deliver(action)
+            case actions.Log():
+                getattr(log, action.severity)(action.text, **action.fields)
+            case actions.Emit():
+                self._emit(action.event)
+            case actions.Save():
+                self.store.remember(action.record)
+            case _ if not self._is_running:
+                pass
+            case actions.ListModels():
+                self._tasks.start(self._list(action))
+            case actions.ListCatalogue():
+                self._tasks.start(self.connections.list_catalogues([action.server]))
+            case actions.Warm():
+                self._warm(action)
+            case actions.ScanProcesses():
+                self.scans.start()
+            case actions.Observe():
+                self._tasks.start(self._observe(action))
+            case actions.AskBusy():
+                self.connections.ask_busy(action)
+            case actions.Unload():
+                # A model that must be restored is on disk first.
+                self.connections.unload(action, lambda: self.store.flush(SAVE_PATIENCE_S))
+            case actions.Restore():
+                self.connections.restore(action)
+
+    def _warm(self, action: actions.Warm) -> None:
+        """Only a daemon keeps models warm."""
 
     async def _list(self, action: actions.ListModels) -> None:
-        if await self.connections.list(action):
+        if await self.connections.list_models(action):
             self.reader.expect_use()
             self.scans.hurry()
 
-    async def _look(self, look: actions.Observe) -> None:
+    async def _observe(self, look: actions.Observe) -> None:
         """Everything anew, with the counters last."""
         try:
             if look.wake:
@@ -254,24 +277,30 @@ class Engine:
         return uptime() - self._round_done_at > self.settings.interval_s + STALL_S
 
     @contextmanager
-    def _ticket(self) -> Iterator[Ticket]:
-        ticket = Ticket(next(self._numbers))
+    def _ticket(self, kind: DemandKind | None = None, caller: Command | None = None) -> Iterator[Ticket]:
+        ticket = Ticket(next(self._numbers), kind, caller)
         self._tickets[ticket.number] = ticket
         try:
             yield ticket
         finally:
             del self._tickets[ticket.number]
+            if kind is not None:
+                self.tell(events.DemandEnded(ticket.number, at=time.monotonic()))
+
+    def _configuration(self) -> events.Configured:
+        servers = tuple(self._as_known_here(each.traits) for each in self.connections.by_address.values())
+        return events.Configured(self.settings, servers, at=time.monotonic())
+
+    def _opening_events(self) -> list[events.PolicyEvent]:
+        """Returns what a new policy is told first. It knows no processes, so they are scanned again."""
+        self.scans.hurry()
+        return [events.Resumed(self.store.state, self.store.sizes, at=time.monotonic()), self._configuration()]
 
     def _note_fault(self, error: Exception) -> None:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        if (fault := (type(error), place.filename, place.lineno)) not in self._faults_logged:
-            self._faults_logged.add(fault)
-            log.error("internal error in the loop", exc_info=error)
-        self._release_tickets("vrammon has an internal error; see its log.")
-
-    def _release_tickets(self, why: str) -> None:
-        for ticket in self._tickets.values():
-            ticket.release(why)
+        """The supervisor has dealt with a fault in the policy. After any other, nobody is kept waiting."""
+        if not isinstance(error, PolicyFault):
+            self.supervisor.log_fault(error)
+            self.supervisor.release_waiting()
 
     def _repeat_of(self, event: Event) -> Event | None:
         gpus = self.view().status.gpus

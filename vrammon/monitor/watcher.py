@@ -11,12 +11,13 @@ from msgspec import structs
 from vrammon.history.store import Store
 from vrammon.machine.files import Files, boot_id
 from vrammon.machine.reader import Reader
+from vrammon.monitor import loader
 from vrammon.monitor.engine import Engine
 from vrammon.plumbing.threads import off_loop
-from vrammon.policy import events
+from vrammon.policy import actions, events
 from vrammon.settings import Settings
 from vrammon.values.models import Traits
-from vrammon.values.reports import Event, Gpu, Outcome, ServerState, Status
+from vrammon.values.reports import Event, Gpu, ServerState, Status, is_receipt
 
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
 STALLED = "vrammon's loop has stalled"
@@ -40,7 +41,7 @@ class Watcher(Engine):
         super().__init__(Reader(files, settings, self._hear_news), settings, Store(state_dir, boot_id(files)))
         self.reload_ok = True
         self.gates: dict[str, GateTally] = {}  # by their servers' names
-        self.evictions: Counter[tuple[str, str | None, Outcome]] = Counter()  # by GPU, server and outcome
+        self.evictions: Counter[tuple[str, str | None, str | None]] = Counter()  # by GPU, server and outcome
         self.load_failures: Counter[str | None] = Counter()
         self.evicted_bytes: Counter[tuple[str, str | None]] = Counter()
         self.duties.append(self._patrol)
@@ -66,12 +67,15 @@ class Watcher(Engine):
     def _patrol(self) -> None:
         self._step(events.Patrol(at=time.monotonic()))
 
+    def _warm(self, action: actions.Warm) -> None:
+        self._tasks.start(loader.warm(self, action))
+
     def _hear_news(self) -> None:
         if self._asyncio_loop:
             self._asyncio_loop.call_soon_threadsafe(self._sleep.wake)
 
     def _emit(self, event: Event) -> None:
-        if event.outcome:
+        if is_receipt(event):
             self.evictions[event.gpu, event.server, event.outcome] += 1
             self.evicted_bytes[event.gpu, event.server] += (event.freed_bytes or 0) if event.outcome == "freed" else 0
         elif event.event == "load_failed":

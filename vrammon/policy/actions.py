@@ -1,4 +1,4 @@
-"""What comes out at the door: what to do."""
+"""What comes out of the policy: what to do."""
 
 from typing import Literal
 
@@ -18,6 +18,10 @@ class Action(Struct, frozen=True):
 class ListModels(Action, frozen=True):
     server: str
     wanted: Wanted
+
+
+class ListCatalogue(Action, frozen=True):
+    server: str
 
 
 class ScanProcesses(Action, frozen=True):
@@ -49,6 +53,14 @@ class Restore(Action, frozen=True):
     name: str
 
 
+class Warm(Action, frozen=True):
+    """Make a `GateRequest` for this model, and load the model if that is forwarded."""
+
+    server: str
+    name: str
+    options: str | None
+
+
 class Reply(Action, frozen=True):
     """For whoever holds the ticket."""
 
@@ -66,7 +78,7 @@ class Examine(Reply, frozen=True):
 
 
 class Forward(Reply, frozen=True):
-    pass
+    model: str | None = None  # The name under which its server lists the model, if that is known.
 
 
 class Conclude(Reply, frozen=True):

@@ -1,9 +1,9 @@
-"""What goes in at the door: what was seen or asked, and when."""
+"""What goes into the policy: what was seen or asked, and when."""
 
 from msgspec import Struct
 
 from vrammon.settings import Settings
-from vrammon.values.demands import DemandKind, Order
+from vrammon.values.demands import DemandKind, GateRequest, Order
 from vrammon.values.hardware import Process, Sample
 from vrammon.values.models import Key, Listing, Load, Traits
 from vrammon.values.saved import Command, Saved, Sizes
@@ -36,6 +36,11 @@ class ModelsListed(PolicyEvent, frozen=True):
     cause: str | None = None  # why there is none
 
 
+class CatalogueListed(PolicyEvent, frozen=True):
+    server: str
+    names: tuple[str, ...]
+
+
 class ProcessesScanned(PolicyEvent, frozen=True):
     began_at: float
     processes: tuple[Process, ...]
@@ -49,6 +54,15 @@ class DemandMade(PolicyEvent, frozen=True):
     ticket: int
     kind: DemandKind
     caller: Command | None = None
+    waited_s: float = 0.0  # How long it had waited before this policy was built.
+
+
+class RequestRunning(PolicyEvent, frozen=True):
+    """Something is passing through a gate that did not wait for the policy. It lasts until `DemandEnded`."""
+
+    ticket: int
+    request: GateRequest
+    model: str | None  # None: it may be for any of the server's models.
 
 
 class Observed(PolicyEvent, frozen=True):

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import structs
 
 from vrammon.plumbing.errors import CallError
-from vrammon.values.models import Abilities, Listed, ServerSettings, Traits, Use, Wanted
+from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Traits, Use, Wanted
 
 
 class Program(NamedTuple):
@@ -83,6 +83,10 @@ class Adapter(ABC):
     async def load(self, use: Use) -> None:
         """Has a `loadable` server load the model as a request with these options would, and returns when it has."""
         raise CallError("it cannot be told to load a model")
+
+    async def examine(self, use: Use, gpu_bytes: int) -> Load | None:
+        """Returns what vrammon's own request for this model would load, or None if the server would refuse it."""
+        return Load(self.traits.name)
 
     def use_by_name(self, name: str) -> Use:
         """Returns what a request that names this model, and sets no option, would ask for."""

@@ -87,6 +87,13 @@ class HttpAdapter(Adapter):
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         """Asks harmlessly, with the client's own headers. None or `Refused`: the server would refuse this client."""
 
+    async def examine(self, use: Use, gpu_bytes: int) -> Load | None:
+        from vrammon.plumbing.http import bearer_key
+
+        headers = await bearer_key(self.settings.api_key_file) if self.settings.api_key_file else {}
+        load = await self.load_for(use, headers, gpu_bytes)
+        return msgspec.structs.replace(load, device="remote") if load and self.is_remote else load
+
     async def models(self, wanted: Wanted = CHEAP) -> Sequence[Listed]:
         from vrammon.plumbing.http import is_this_machine
 

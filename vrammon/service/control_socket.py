@@ -15,6 +15,7 @@ from vrammon.control import messages
 from vrammon.control.messages import Ask, Done, Reply
 from vrammon.machine.files import THIS_MACHINE
 from vrammon.machine.identity import command_of, parent_of
+from vrammon.monitor.loader import load_by_name
 from vrammon.plumbing.log import Fault, log
 from vrammon.plumbing.tasks import Tasks
 from vrammon.service.face import Service
@@ -149,12 +150,14 @@ class ControlSocket:
                 send(messages.Refused(f"the queue is full, with {MAX_QUEUED} commands"))
             case messages.AskRoom(request=wish) | messages.AskRemoval(removal=wish):
                 send(Done(answer=await watcher.ask(wish, lambda text: send(messages.Progress(text)), caller)))
+            case messages.AskLoad(name=name):
+                send(Done(answer=await load_by_name(watcher, name, lambda text: send(messages.Progress(text)))))
             case messages.GiveOrder(order=Amend(child=child) as order) if child:
                 own_child = command_of(child.pid) if parent_of(THIS_MACHINE, child.pid) == pid else None
                 send(Done(answer=await watcher.order(msgspec.structs.replace(order, child=own_child), caller)))
             case messages.GiveOrder(order=order):
-                if isinstance(order, PinOrder):  # its model may have loaded since the last list
-                    await watcher.ask(Refresh(patiently=True))
+                if isinstance(order, PinOrder):  # Its model may not be loaded, or not yet listed.
+                    await asyncio.gather(watcher.ask(Refresh(patiently=True)), watcher.connections.list_catalogues())
                 send(Done(answer=await watcher.order(order, caller)))
             case messages.AskReload():
                 refusal = await asyncio.shield(service.reload())

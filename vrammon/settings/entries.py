@@ -2,7 +2,7 @@
 
 import re
 from itertools import combinations
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Struct, field, structs
 
@@ -36,6 +36,9 @@ class ModelRule(Struct, frozen=True):
     priority: Annotated[int, units.integer] = 0
     needs: Annotated[int | None, units.size] = None
     ttl_s: Annotated[float | None, duration_between("100ms", "365d")] = field(name="ttl", default=None)
+    warm: Annotated[bool, units.flag] = False
+    max_wait_s: Annotated[float | None, duration_between("0s", "1d")] = field(name="max_wait", default=None)
+    on_timeout: Annotated[Literal["refuse", "forward"], one_of("refuse", "forward")] = "refuse"
 
 
 MODEL_KEYS = keys_of(ModelRule)

@@ -39,6 +39,7 @@ class Eviction(Struct, frozen=True, kw_only=True, rename=lambda name: name.remov
     restore_after_s: Annotated[float, duration_between("0s", "365d")] = 300.0
     turn_s: Annotated[float, duration_between("0s", "1d")] = 30.0
     max_wait_s: Annotated[float, duration_between("100ms", "1d")] = 240.0
+    priority_idle_s: Annotated[float, duration_between("0s", "1d")] = 60.0
     heal_spills: Annotated[bool, units.flag] = True
 
 
@@ -68,6 +69,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     stop_timeout_s: float = 120.0  # The units and the DaemonSet allow a little more than this.
     thresholds: Thresholds = Thresholds()
     eviction: Eviction = Eviction()
+    sets_min_idle: bool = False  # Without the key, a gate lingers by what a swap would cost.
     servers: tuple[ServerSettings, ...] = ()
     models: tuple[ModelRule, ...] = ()
     hooks: tuple[HookSettings, ...] = ()
@@ -104,6 +106,7 @@ def _read(top: Section) -> Settings:
     default = Settings()
     shared_thresholds = top.section("thresholds", thresholds.KEYS)
     listen = top.get("listen", units.listen_address, default.listen)
+    eviction = top.section("eviction", EVICTION_KEYS)
     return Settings(
         listen=listen,
         expose_details=top.get("expose_details", units.flag, default.expose_details),
@@ -114,7 +117,8 @@ def _read(top: Section) -> Settings:
         control_socket=top.file("control_socket"),
         stop_timeout_s=top.get("stop_timeout", duration_between("0s", "1h"), default.stop_timeout_s),
         thresholds=read_thresholds(shared_thresholds),
-        eviction=top.section("eviction", EVICTION_KEYS).convert(Eviction),
+        eviction=eviction.convert(Eviction),
+        sets_min_idle=eviction.has("min_idle"),
         servers=_read_servers(top, listen),
         models=tuple(map(entries.read_model, top.sections("models", entries.MODEL_KEYS, MAX_MODEL_RULES))),
         hooks=tuple(map(entries.read_hook, top.sections("hooks", entries.HOOK_KEYS, MAX_HOOKS))),

@@ -23,6 +23,7 @@ class Device(Struct, frozen=True, kw_only=True):
 class Request(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     need: Annotated[int, Meta(ge=0)] = 0  # per device
+    everything: bool = False  # It needs all that can be had on one GPU.
     count: Annotated[int, Meta(ge=1)] = 1
     in_order: bool = False  # every one of the devices is wanted, as they stand
     evict: bool = False
@@ -32,6 +33,10 @@ class Request(Struct, frozen=True, kw_only=True):
     wait_s: Annotated[float, Meta(ge=0)] = 0.0  # how long it queues
     engine: str | None = None
     who: Annotated[str, Meta(max_length=200)] = "make-room"  # a program's name, never its arguments
+
+    @property
+    def wants_room(self) -> bool:
+        return self.everything or self.need > 0
 
     def on(self, devices: Iterable[Device]) -> "Request":
         return structs.replace(self, devices=tuple(devices))

@@ -4,10 +4,17 @@ from collections.abc import Iterable
 
 from vrammon.values.hardware import Level
 from vrammon.values.reports import Event, Holder
-from vrammon.values.text import size_text
+from vrammon.values.text import size_text, span_text
 
 SERVER_DOWN_REMEDY = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
 VERBS = {"freed": "Unloaded", "no_effect": "Unloaded", "failed": "Could not unload", "dry_run": "Would have unloaded"}
+LOAD_SENTENCES = {
+    "whole": "{server} loaded {model}",
+    "spilled": "{server} loaded {model} partly on the CPU",
+    "cpu": "{server} loaded {model} on the CPU",
+    "failed": "{server} failed to load {model}",
+    "unknown": "{server} was to load {model}, with an unknown result",
+}
 
 
 def gpu_title(name: str, address: str, every_name: Iterable[str]) -> str:
@@ -30,3 +37,16 @@ def stored_message(receipt: Event) -> str:
     """For a receipt that was stored without one."""
     size = f" ({size_text(receipt.freed_bytes)})" if receipt.freed_bytes is not None else ""
     return f"{VERBS.get(receipt.outcome or '', 'Unloaded')} {receipt.model}{size}: {receipt.reason}"
+
+
+def load_message(load: Event, *, has_gate: bool) -> str:
+    """Returns the sentence of a `loaded` event."""
+    took = f" ({size_text(load.took_bytes)})" if load.took_bytes else ""
+    parts = [LOAD_SENTENCES[load.outcome or "unknown"].format(server=load.server, model=f"{load.model}{took}")]
+    if load.waited_s and load.waited_s >= 1:
+        parts.append(f"after a wait of {span_text(load.waited_s)}")
+    if gave_way := [*(load.evicted or ()), *(load.dropped or ())]:
+        parts.append(f"in place of {', '.join(gave_way)}")
+    if has_gate and not load.gated:
+        parts.append("without going through its gate")
+    return ", ".join(parts)

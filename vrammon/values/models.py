@@ -65,6 +65,7 @@ class Listed(Model, frozen=True):
     variant: str | None = ""  # whatever decides its size; None where the list does not show that
     options: str | None = None  # those of a `Use` that it is known to serve as it is
     expires_at: float | None = None  # When its server will unload it unless it is used, on the monotonic clock.
+    landed_on: tuple[str, ...] = ()  # The GPUs on which the policy saw its load take memory.
     doubtful: bool = False  # only its processes can show whether it holds anything
     obstacle: str | None = None  # why it cannot be unloaded safely
     if_nothing_is_freed: str | None = None  # the obstacle that an unload without effect would prove

@@ -17,6 +17,7 @@ EVENTS = (
     *LEVEL_EVENTS,
     *RECEIPT_EVENTS,
     *("restored", "spilled", "load_failed", "wait_expired", "server_down", "gpu_lost"),
+    *("loaded", "server_up"),
 )
 
 
@@ -55,6 +56,33 @@ class Waiter(Struct, frozen=True, kw_only=True):
     bytes: int | None
     since: str
     reason: str = ""
+    server: str | None = None  # The server at whose gate it waits. None for a launch.
+    until: str | None = None  # When its wait ends at the latest.
+    priority: int = 0
+
+
+class Loading(Struct, frozen=True, kw_only=True):
+    """A load that has been granted its room, and has not ended."""
+
+    server: str
+    model: str
+    bytes: int | None
+    gpus: tuple[str, ...]
+    since: str
+    is_start: bool = False  # It is the start of a service.
+
+
+class KnownModel(Struct, frozen=True, kw_only=True):
+    """One row of `vrammon models`."""
+
+    server: str
+    model: str
+    state: Literal["loading", "resident", "leaving", "stopped", "unloaded", "unknown"]
+    needs: int | None
+    source: SizeSource
+    load_s: float | None
+    priority: int = 0
+    warm: bool = False
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
@@ -96,6 +124,9 @@ class ServerState(Struct, frozen=True, kw_only=True):
     gate: str | None = None
     gate_cause: str | None = None  # why it is not listening
     failed_loads: tuple[str, ...] = ()
+    hanging_loads: tuple[str, ...] = ()
+    takes_no_gpu: bool = False  # Its last load had room and took none of it, so nothing is evicted for it.
+    bypassed: str | None = None  # When a model was last loaded around its gate, if that was within a day.
 
 
 class Pin(Struct, frozen=True):
@@ -107,6 +138,7 @@ class Status(Struct, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...]
     servers: tuple[ServerState, ...] = ()
     unplaced: tuple[Verdict, ...] = ()  # models on none of these GPUs
+    loading: tuple[Loading, ...] = ()
     time: str = field(default_factory=timestamp)
     daemon: bool = False
     dry_run: bool = False
@@ -128,17 +160,33 @@ class Event(Struct, frozen=True, kw_only=True):
     contended: bool | None
     server: str | None = None
     model: str | None = None
-    outcome: Outcome | None = None
+    outcome: Outcome | LoadOutcome | None = None
     expected_bytes: int | None = None
     freed_bytes: int | None = None
     reason: str | None = None
     demanded_by: str | None = None
     message: str = ""
+    # Only a `loaded` event has the rest. Its `reason` is what it waited for.
+    gated: bool | None = None
+    client: str | None = None
+    waited_s: float | None = None
+    load_s: float | None = None
+    took_bytes: int | None = None
+    evicted: tuple[str, ...] | None = None  # The models that vrammon evicted for it.
+    dropped: tuple[str, ...] | None = None  # The models that its server dropped for it.
 
 
 SERVER_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason", "demanded_by")
 
+LOAD_FIELDS = ("gated", "client", "waited_s", "load_s", "took_bytes", "evicted", "dropped")
+
+
+def is_receipt(event: Event) -> bool:
+    return event.event in RECEIPT_EVENTS
+
 
 def event_fields(event: Event) -> dict[str, object]:
-    fields = structs.asdict(event)
+    """Returns the fields that apply to this kind of event."""
+    left_out = () if event.event == "loaded" else LOAD_FIELDS
+    fields = {name: value for name, value in structs.asdict(event).items() if name not in left_out}
     return fields if event.server else {name: value for name, value in fields.items() if name not in SERVER_FIELDS}

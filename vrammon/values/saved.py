@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from vrammon.values.launches import Device
+from vrammon.values.reports import Event
 
 
 class Baseline(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +43,7 @@ class Reservation(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     hold: bool = False
     starting_engine: bool = False
+    has_evicted: bool = False  # Warm models stay off its GPUs while it lasts.
     own_before: dict[str, int] = field(default_factory=dict)
     unexplained_before: dict[str, int] = field(default_factory=dict)
 
@@ -55,20 +57,28 @@ class Saved(Struct, frozen=True, kw_only=True):
     reservations: tuple[Reservation, ...] = ()
     paused_until: float | None = None  # monotonic
     pins: dict[str, float | None] = field(default_factory=dict)  # by name, with their ends
+    kept_cold: frozenset[tuple[str, str]] = frozenset()  # Warm models that were unloaded by hand, by address and name.
+    unloading: tuple[Event, ...] = ()  # The receipts of the unloads that are under way, without their outcomes.
 
     def after_reboot(self) -> "Saved":
-        return Saved(pins={name: until for name, until in self.pins.items() if until is None})
+        lasting_pins: dict[str, float | None] = {name: None for name, until in self.pins.items() if until is None}
+        return Saved(pins=lasting_pins, unloading=self.unloading)
 
 
 class Size(Struct, frozen=True):
-    """The most that a model was seen to hold."""
+    """What a model was seen to take."""
 
     server: str  # its address
     model: str
     variant: str
     bytes: dict[str, int]  # by GPU id
-    whole: bool  # False if that was its weights alone
+    whole: bool  # False if that is only a guess at the whole model, such as its weights alone.
     certain: int | None = None  # if the counters told, the part that cannot have been a neighbour's growth
+    checked: bool = False  # Its load was checked. A size from an earlier release may be that of a spill.
+    at_least: bool = False  # The model may have been partly on the CPU, so that its real size is unknown.
+    room: int = 0  # The free memory, reserves included, that a spill has shown it to need.
+    load_s: float | None = None
+    options: str | None = None  # The `Use.options` of that load, with which a warm model is loaded again.
 
 
 class Sizes(Struct, frozen=True):

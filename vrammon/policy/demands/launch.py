@@ -1,184 +1,280 @@
 """`pick`, `make-room` and `exec` demand room on devices."""
 
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from vrammon.policy.actions import Progress
-from vrammon.policy.demands import refusals
-from vrammon.policy.demands.plans import (
-    Evict,
-    Plan,
-    Queue,
-    Victims,
-    Wait,
-    is_cleared,
-    leaving_from,
-    look,
-    needed,
-    on_their_way,
-    waiting_for,
-)
-from vrammon.policy.gpus.tracker import FRUITLESS_LIMIT, GpuTracker
-from vrammon.policy.models import receipts, reservations, rules
-from vrammon.policy.room.placement import Offer, choose, device_available, needs_by_gpu, runtime_total, without_fallback
-from vrammon.policy.state.records import Demand, ModelRecord
+from vrammon.policy.demands import plans, refusals
+from vrammon.policy.demands.plans import DRY_RUN, Evict, Plan
+from vrammon.policy.gpus.tracker import FRUITLESS_LIMIT
+from vrammon.policy.models import receipts, reservations
+from vrammon.policy.room import ledger, placement, queue, victims
+from vrammon.policy.room.ledger import Ledger
+from vrammon.policy.room.placement import Offer
+from vrammon.policy.room.queue import Queue
+from vrammon.policy.state.demand import Demand, Wait
+from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.launches import Answer, Device, Grant, Request
+from vrammon.values.saved import Reservation
 from vrammon.values.text import size_text
 
-DRY_RUN = "Nothing was evicted, because this is a dry run; see eviction.dry_run, and `run --dry-run`."
+Ledgers = Mapping[str, Ledger]  # By GPU.
 
 
-def plan(state: State, demand: Demand, request: Request, queue: Queue) -> Plan:
-    if demand.looked_at is None or (demand.looking and not demand.reason):  # later looks must not cost it its place
-        return Wait() if demand.looking else look(state, demand)
-    offers = offers_for(state, demand, request, queue)
+def plan(state: State, demand: Demand, request: Request, waiting: Queue) -> Plan:
+    if not demand.observation.count:
+        return plans.observe(state, demand)
+    ledgers = _ledgers_for(state, request, waiting)
+    is_everything = request.everything
+    if is_everything:
+        request = _for_everything(state, demand, request, _open_to(state, request, ledgers, waiting))
     if request.evict and not request.launch:
-        request = without_fallback(request, offers)
-    ahead = [(who, gpus) for who, gpus in queue.queued_on if gpus & offers.keys()] if request.wait_s else []
-    open_to_it = {gpu: offer for gpu, offer in offers.items() if not any(gpu in gpus for _, gpus in ahead)}
-    choose_from = partial(
-        choose, request.on(demand.devices or request.devices), users=partial(reservations.users, state)
-    )
-    chosen = choose_from(open_to_it)
-    if not chosen:
-        blocker = ahead[0][0] if ahead and choose_from(offers) else None
-        wait = _for_what_is_ending(state, demand, request, open_to_it, queue)
-        return wait or _without_room(state, demand, request, offers, queue, len(ahead), blocker)
-    needs = needs_by_gpu(chosen, request.need)
-    short = {gpu: need - offers[gpu].available for gpu, need in needs.items() if need > max(0, offers[gpu].available)}
+        request = placement.without_fallback(request, _offers(state, demand, request, ledgers))
+    devices = _choose(state, demand, request, _open_to(state, request, ledgers, waiting))
+    if not devices:
+        return _without_room(state, demand, request, ledgers, waiting)
+
+    needs = placement.needs_by_gpu(devices, request.need)
     demand.bytes = dict(needs)
-    queue.claimed.update(needs if short or demand.outcomes else {})
-    if not short:
-        unwritten = (model for gpu in needs for model in on_their_way(state, state.gpus[gpu]))
-        awaits_receipt = state.now < demand.deadline and any(model.key in demand.outcomes for model in unwritten)
-        return Wait() if awaits_receipt else _grant(state, demand, request, chosen, offers)
-    if any(state.gpus[gpu].awaits_release for gpu in short):
-        return Wait()
-    demand.devices = chosen  # what is freed here must not be wasted
-    plan = _make_room(state, demand, request, short, _granted(chosen, offers))
-    if isinstance(plan, Evict) and not (request.dry_run or state.settings.eviction.dry_run):
-        queue.closed |= {model.key: request.who for model, _ in plan.victims}
-    return plan
+    chosen = _victims_for(state, demand, request, needs, ledgers) if request.evict and request.need else []
+    is_short = any(need > max(0, _available(request, ledgers[gpu])) for gpu, need in needs.items())
+    if chosen or is_short:
+        demand.devices = devices  # What is freed here must not be wasted.
+        result = _make_room(state, demand, request, chosen, [ledgers[gpu] for gpu in needs])
+    else:
+        result = _why_not_yet(state, demand, request, needs)
+    if isinstance(result, Evict | Wait):
+        waiting.claim(needs, chosen)
+    if result is not None:
+        return result
+    reservation = None if request.dry_run else _reserve(state, demand, request, devices)
+    return Answer(_grants(request, devices, ledgers), reservation=reservation)
 
 
-def offers_for(state: State, demand: Demand, request: Request, queue: Queue) -> dict[str, Offer]:
+def refusal(state: State, demand: Demand, request: Request, waiting: Queue) -> tuple[str, ...]:
+    """Returns the lines that say why the request has no room."""
+    ledgers = _ledgers_for(state, request, waiting)
+    return refusals.refusal(state, demand, request, _offers(state, demand, request, ledgers))
+
+
+def _ledgers_for(state: State, request: Request, waiting: Queue) -> dict[str, Ledger]:
+    gpus = state.gpus_named(dict.fromkeys(device.gpu for device in request.devices))
+    usable = (gpu for gpu in gpus if gpu.free is not None and not refusals.why_it_is_barred(state, gpu))
+    return {gpu.id: waiting.ledger(gpu) for gpu in usable}
+
+
+def _ahead_of(request: Request, ledgers: Ledgers, waiting: Queue) -> list[tuple[str, set[str]]]:
+    """Returns the launches that wait for the same GPUs. A launch that does not wait does not queue."""
+    if not request.wait_s:
+        return []
+    return [(who, gpus) for who, gpus in waiting.launches if gpus & ledgers.keys()]
+
+
+def _open_to(state: State, request: Request, ledgers: Ledgers, waiting: Queue) -> Ledgers:
+    closed = {gpu for _, gpus in _ahead_of(request, ledgers, waiting) for gpu in gpus}
+    if request.everything and request.wait_s:
+        closed |= {gpu for reservation in state.reservations.values() for gpu in reservation.bytes}
+    return {gpu: books for gpu, books in ledgers.items() if gpu not in closed}
+
+
+def _available(request: Request, books: Ledger) -> int:
+    if request.evict:
+        return books.grantable
+    # `pick` does not wait, so it is told what the loads under way are expected to leave.
+    return min(books.free, books.grantable + books.surplus)
+
+
+def _is_rehearsal(state: State, request: Request) -> bool:
+    return request.dry_run or state.settings.eviction.dry_run
+
+
+def _candidates(state: State, demand: Demand, ledgers: Collection[Ledger], *, patiently: bool) -> list[ModelRecord]:
+    """A launch waits only for work whose end vrammon can bring about or see coming. Idle models come first."""
+
+    def is_worth_waiting_for(model: ModelRecord) -> bool:
+        return model.eviction is not None or (patiently and (model.traits.gated or model.attempt is not None))
+
+    models = victims.candidates(state, demand, ledgers, is_worth_waiting_for)
+    return sorted(models, key=lambda model: victims.why_it_stays(state, demand, model) is not None)
+
+
+def _offers(
+    state: State, demand: Demand, request: Request, ledgers: Ledgers, *, patiently: bool = False
+) -> dict[str, Offer]:
     offers = {}
-    for gpu in filter(None, map(state.gpus.get, dict.fromkeys(device.gpu for device in request.devices))):
-        if gpu.free is not None and not refusals.why_it_is_barred(state, gpu):
-            available = gpu.free - sum(reservations.outstanding(state, gpu).values()) - queue.claimed[gpu.id]
-            movable = [] if queue.claimed[gpu.id] else [*_candidates(state, demand, gpu), *leaving_from(state, gpu)]
-            offers[gpu.id] = Offer(
-                gpu.measure, available, state.most_held(movable, gpu), reservations.unsized(state, gpu)
-            )
+    for name, books in ledgers.items():
+        evictable = books.returning + books.freed_by(_candidates(state, demand, [books], patiently=patiently))
+        unsized = reservations.unsized(state, books.gpu)
+        offers[name] = Offer(books.gpu.measure, _available(request, books), evictable, unsized)
     return offers
 
 
-def _candidates(state: State, demand: Demand, gpu: GpuTracker) -> list[ModelRecord]:
-    untried = (model for model in state.models_in(gpu) if model.key not in demand.outcomes)
-    may_go = (model for model in untried if not rules.why_it_stays(state, model, demand.waivers))
-    return sorted(may_go, key=lambda model: rules.eviction_order(model, gpu))
+def _choose(state: State, demand: Demand, request: Request, ledgers: Ledgers) -> tuple[Device, ...] | None:
+    """Returns the devices for the launch, and prefers those on which no running work has to be waited for."""
+    if demand.devices and not request.everything:
+        request = request.on(demand.devices)
+    users = partial(reservations.users, state)
+    devices = placement.choose(request, _offers(state, demand, request, ledgers), users)
+    if devices or _is_rehearsal(state, request):
+        return devices
+    return placement.choose(request, _offers(state, demand, request, ledgers, patiently=True), users)
 
 
-def _for_what_is_ending(
-    state: State, demand: Demand, request: Request, offers: dict[str, Offer], queue: Queue
-) -> Wait | None:
-    """Memory that is on its way back, or a model that answers through a gate and so can be made to take turns."""
-    if not request.evict or request.dry_run or state.settings.eviction.dry_run:
-        return None
-    if any(state.gpus[gpu].awaits_release for gpu in offers):
+def _for_everything(state: State, demand: Demand, request: Request, ledgers: Ledgers) -> Request:
+    """Turns `--need all` into a request for all that can be had on the GPU that has the most."""
+    offers = _offers(state, demand, request, ledgers, patiently=not _is_rehearsal(state, request))
+    devices = [device for device in demand.devices or request.devices if device.gpu in offers]
+    if not devices:
+        return request
+
+    def reachable(device: Device) -> int:
+        offer = offers[device.gpu]
+        return max(0, min(offer.available + offer.evictable, placement.runtime_total(offer.gpu, device)))
+
+    best = max(devices, key=lambda device: (not offers[device.gpu].gpu.card.unified, reachable(device)))
+    return structs.replace(request, devices=(best,), need=reachable(best))
+
+
+def _victims_for(
+    state: State, demand: Demand, request: Request, needs: Mapping[str, int], ledgers: Ledgers
+) -> list[ModelRecord]:
+    own = [ledgers[gpu] for gpu in needs]
+
+    def fits(models: Collection[ModelRecord], *, with_floor: bool) -> bool:
+        for books in own:
+            wanted = needs[books.gpu.id] + (books.floor if with_floor else 0)
+            if books.grantable + books.returning + books.freed_by(models) < wanted:
+                return False
+        return True
+
+    idle = _candidates(state, demand, own, patiently=False)
+    every = _candidates(state, demand, own, patiently=not _is_rehearsal(state, request))
+    if request.everything:
+        return every
+    # The floor of host RAM is kept if idle models can provide it, but it refuses no launch.
+    chosen = victims.choose(idle, partial(fits, with_floor=True))
+    if chosen is None:
+        chosen = victims.choose(every, partial(fits, with_floor=False))
+    return chosen or []
+
+
+def _make_room(
+    state: State, demand: Demand, request: Request, chosen: Sequence[ModelRecord], ledgers: Sequence[Ledger]
+) -> Plan | None:
+    """Returns the next step towards the room, or None once a `--dry-run` has said what it would evict."""
+    gpus = [books.gpu for books in ledgers]
+    if any(gpu.awaits_release for gpu in gpus):
         return Wait()
-    answering, later = dict[str, list[ModelRecord]](), {}
-    for name, offer in offers.items():
-        untried = (model for model in state.models_in(state.gpus[name]) if model.key not in demand.outcomes)
-        reasons = ((model, rules.why_it_stays(state, model, demand.waivers)) for model in untried if model.requests)
-        answering[name] = [model for model, reason in reasons if reason is rules.BUSY and not queue.claimed[name]]
-        later[name] = offer._replace(evictable=offer.evictable + state.most_held(answering[name], state.gpus[name]))
-    needs = needs_by_gpu(choose(request, later) or (), request.need)
-    awaited = [
-        model
-        for name, need in needs.items()
-        for model in needed(
-            {each: state.most_held([each], state.gpus[name]) for each in answering[name]},
-            need - offers[name].available - offers[name].evictable,
-        )
-    ]
-    if not awaited:
-        return None
-    demand.devices, demand.bytes, turn_s = (), dict(needs), state.settings.eviction.turn_s
-    queue.closed |= {model.key: request.who for model in awaited if state.now - model.turn_from >= turn_s}
-    return Wait(f"Waiting for {awaited[0].name} to finish its answer and go")
-
-
-def _make_room(state: State, demand: Demand, request: Request, short: dict[str, int], granted: Answer) -> Plan:
-    victims: Victims = []
-    waits = []
-    for name, missing in short.items():
-        gpu = state.gpus[name]
-        candidates = _candidates(state, demand, gpu)
-        # Short of enough without it, one that has not gone in its time is waited for too.
-        awaited = on_their_way(state, gpu, patiently=True) or leaving_from(state, gpu) * (
-            state.most_held(candidates, gpu) < missing
-        )
-        waits += [waiting_for(model) for model in awaited]
-        victims += [
-            (model, gpu) for model in needed({each: state.most_held([each], gpu) for each in candidates}, missing)
-        ]
-    if waits or not victims:
-        return max(waits, default=Wait())
-    if list(demand.outcomes.values()).count("no_effect") >= FRUITLESS_LIMIT:
+    if not chosen:
+        return _wait_for_return(state, ledgers)
+    if list(demand.outcomes.values()).count("no_effect") >= FRUITLESS_LIMIT and not request.everything:
         return Answer(refusal=("Stopped: two evictions freed nothing.",))
-    demand.reason = f"room for {size_text(request.need)} was asked for"
-    demand.because = f"{request.who} asked for {size_text(request.need)}"
-    if not (request.dry_run or state.settings.eviction.dry_run) or not is_cleared(state, demand, victims):
-        return Evict(victims)
-    for model, on in dict(victims).items():
-        state.do(Progress(demand.ticket, f"Would unload {receipts.described(model, on)}"))
+    wanted = "the whole GPU" if request.everything else size_text(request.need)
+    demand.reason = f"{wanted if request.everything else f'room for {wanted}'} was asked for"
+    demand.because = f"{request.who} asked for {wanted}"
+    if _is_rehearsal(state, request):
+        return _rehearse(state, demand, request, plans.evict_next(state, chosen, gpus))
+    wait = plans.take_turns(state, demand, chosen, partial(_why_not_due, state))
+    return wait or _quietly(plans.evict_next(state, chosen, gpus))
+
+
+def _why_not_due(state: State, model: ModelRecord) -> str | None:
+    """A launch waives `min_idle`, but a model that is at work has its turn."""
+    if queue.is_idle_for(state, model, 0.0) or queue.has_had_turn(state, model) or model.copy.hangs:
+        return None
+    return plans.wait_for_work(model).reason
+
+
+def _quietly(step: Evict | Wait) -> Evict | Wait:
+    """The command has already printed that it is unloading a model, so a prompt unload needs no second line."""
+    return Wait() if isinstance(step, Wait) and not step.is_for_others else step
+
+
+def _wait_for_return(state: State, ledgers: Sequence[Ledger]) -> Evict | Wait:
+    for books in ledgers:
+        if leaving := plans.on_their_way(state, books.gpu, patiently=True):
+            return _quietly(plans.wait_for_unload(leaving[0]))
+    if loading := next(iter(state.loading.values()), None):
+        return plans.wait_for_work(loading)
+    return Wait("Waiting for an earlier request for room", is_for_others=True)
+
+
+def _rehearse(state: State, demand: Demand, request: Request, step: Evict | Wait) -> Plan | None:
+    if isinstance(step, Wait) or not plans.is_cleared(state, demand, [victim.model for victim in step.victims]):
+        return step
+    for model, gpu in step.victims:
+        state.do(Progress(demand.ticket, f"Would unload {receipts.described(model, gpu)}"))
         if not request.dry_run:
-            receipts.rehearse(state, model, on, demand)
-    return granted if request.dry_run else Answer(refusal=(DRY_RUN,))
+            receipts.rehearse(state, model, gpu, demand)
+    return None if request.dry_run else Answer(refusal=(DRY_RUN,))
 
 
-def _without_room(
-    state: State,
-    demand: Demand,
-    request: Request,
-    offers: dict[str, Offer],
-    queue: Queue,
-    ahead: int,
-    blocker: str | None,
-) -> Plan:
-    demand.devices, gpus = (), [state.gpus[device.gpu] for device in request.devices if device.gpu in state.gpus]
+def _why_not_yet(state: State, demand: Demand, request: Request, needs: Mapping[str, int]) -> Wait | None:
+    """The room is there, but the launch waits for its receipts and for a fresh picture."""
+    if state.now >= demand.deadline or not request.wants_room:
+        return None
+    for gpu in state.gpus_named(needs):
+        if any(model.key in demand.outcomes for model in plans.on_their_way(state, gpu)):
+            return Wait()
+    return None if demand.observation.is_fresh else plans.observe(state, demand)
+
+
+def _without_room(state: State, demand: Demand, request: Request, ledgers: Ledgers, waiting: Queue) -> Plan:
+    may_evict = request.evict and not _is_rehearsal(state, request)
+    if may_evict and any(books.gpu.awaits_release for books in ledgers.values()):
+        return Wait()
+    if demand.devices:
+        demand.devices = ()  # The devices that it began to clear have been filled, so it chooses again.
+        return Wait()
+    gpus = state.gpus_named(dict.fromkeys(device.gpu for device in request.devices))
     large_enough = {gpu.id for gpu in gpus if request.need <= (gpu.measure.pool or request.need)}
     if request.wait_s and sum(device.gpu in large_enough for device in request.devices) >= request.count:
-        queue.queued_on.append((request.who, large_enough))
-        demand.bytes = dict.fromkeys(sorted(large_enough), request.need)
-        cause = f"behind {blocker}" if blocker else refusals.what_it_waits_for(state, request, gpus)
-        return Wait(f"Number {ahead + 1} in the queue, {cause}")
-    if request.evict and any(queue.claimed[gpu] for gpu in offers):
-        return Wait("Waiting for an earlier request for room")
-    return Answer(refusal=refusals.refusal(state, demand, request, offers))
+        ahead = _ahead_of(request, ledgers, waiting)
+        waiting.launches.append((request.who, large_enough))
+        demand.bytes = dict.fromkeys(sorted(large_enough), request.need or None)
+        cause = refusals.what_it_waits_for(state, request, gpus)
+        if ahead and placement.choose(request, _offers(state, demand, request, ledgers)):
+            cause = f"behind {ahead[0][0]}"
+        return Wait(f"Number {len(ahead) + 1} in the queue, {cause}", is_for_others=True)
+    if request.evict and any(map(waiting.is_claimed, ledgers.keys() & large_enough)):
+        return Wait("Waiting for an earlier request for room", is_for_others=True)
+    if not demand.observation.is_fresh:
+        return plans.observe(state, demand)
+    return Answer(refusal=refusal(state, demand, request, waiting))
 
 
-def _grant(
-    state: State, demand: Demand, request: Request, devices: tuple[Device, ...], offers: dict[str, Offer]
-) -> Plan:
-    reservation = None
-    if request.launch:
-        reservation = reservations.reserve(
-            state,
-            request.who,
-            needs_by_gpu(devices, request.need),
-            commands=(demand.caller,) if demand.caller else (),
-            devices=devices,
-            hold=request.hold,
-            starting_engine=request.engine == "vllm",
-        )
-    return Answer(_granted(devices, offers).grants, reservation=reservation)
+def _reserve(state: State, demand: Demand, request: Request, devices: tuple[Device, ...]) -> str | None:
+    if not request.launch:
+        if request.evict and request.wants_room:
+            state.room_made_at = state.now
+        return None
+    needs = placement.needs_by_gpu(devices, request.need)
+    unowned = {}
+    for gpu in state.gpus_named(needs):
+        ledger.prepare_grant(state, gpu)
+        unowned[gpu.id] = reservations.unclaimed(state, gpu, ledger.unowned_bytes(state, gpu))
+    draft = Reservation(
+        id="",
+        who=request.who,
+        since=state.now,
+        bytes=needs,
+        commands=(demand.caller,) if demand.caller else (),
+        devices=devices,
+        hold=request.hold,
+        starting_engine=request.engine == "vllm",
+        has_evicted=request.everything or bool(demand.evicted),
+    )
+    return reservations.add(state, draft, unowned)
 
 
-def _granted(devices: tuple[Device, ...], offers: dict[str, Offer]) -> Answer:
-    def grant(device: Device) -> Grant:
-        offer = offers[device.gpu]
-        return Grant(device=device, available=device_available(offer, device), total=runtime_total(offer.gpu, device))
-
-    return Answer(tuple(map(grant, devices)))
+def _grants(request: Request, devices: tuple[Device, ...], ledgers: Ledgers) -> tuple[Grant, ...]:
+    grants = []
+    for device in devices:
+        books = ledgers[device.gpu]
+        available = placement.device_available(Offer(books.gpu.measure, _available(request, books)), device)
+        total = placement.runtime_total(books.gpu.measure, device)
+        grants.append(Grant(device=device, available=available, total=total))
+    return tuple(grants)

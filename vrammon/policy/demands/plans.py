@@ -1,169 +1,232 @@
-"""Every eviction serves a demand. Each kind of kind makes its plan, and what follows from a plan is the same for all:
+"""The plans that a demand can make, and how each is carried out.
 
-look afresh, ask the servers that must be asked about busy, unload one model, and plan again.
+Every eviction serves a demand, and goes the same way: observe the machine afresh, ask the servers that must be asked
+whether a model is busy, unload one model, and plan again.
 """
 
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from vrammon.policy import schedule
 from vrammon.policy.actions import AskBusy, Conclude, Observe, Progress
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import lifecycle, receipts, rules
-from vrammon.policy.state.records import Demand, ModelRecord, Reason, Waivers
+from vrammon.policy.models import evictions, holdings, receipts, rules
+from vrammon.policy.room import victims
+from vrammon.policy.state.demand import Demand, Wait
+from vrammon.policy.state.model import ModelRecord, Pause
+from vrammon.policy.state.reasons import Reason, Waivers
 from vrammon.policy.state.store import State
 from vrammon.values.demands import DemandKind, PressureDemand
 from vrammon.values.launches import Answer, Request
-from vrammon.values.models import Key
 
-BUSY_AGAIN_S, UNREACHABLE_AGAIN_S, BLIND_AGAIN_S = 2.0, 10.0, 60.0  # how soon a server is asked about busy again
+# How soon a server is asked again whether a model is busy.
+BUSY_AGAIN_S = 2.0
+UNREACHABLE_AGAIN_S = 10.0
+BLIND_AGAIN_S = 60.0
 
-Victims = list[tuple[ModelRecord, GpuTracker | None]]
+DRY_RUN = "Nothing was evicted, because this is a dry run; see eviction.dry_run, and `run --dry-run`."
+
+
+class Victim(NamedTuple):
+    model: ModelRecord
+    gpu: GpuTracker | None  # The GPU whose counters judge the eviction.
 
 
 class Evict(NamedTuple):
-    victims: Victims  # all that must go, in order
+    victims: list[Victim]  # All that must be evicted, in order.
 
 
-class Wait(NamedTuple):
-    reason: str = ""  # empty if it is over in a moment
+class Done(NamedTuple):
+    """Ends a demand that needs no answer."""
 
 
-Plan = Evict | Wait | Answer | None  # the last two end it
-
-
-@dataclass
-class Queue:
-    """What the older demands are waiting for, in one pass over them."""
-
-    claimed: Counter[str] = field(default_factory=Counter)  # bytes, by GPU
-    closed: dict[Key, str] = field(default_factory=dict)  # models whose turn is over, and whose turn is next
-    awaited: dict[Key, Demand] = field(default_factory=dict)  # the oldest request that waits for each model
-    queued_on: list[tuple[str, set[str]]] = field(default_factory=list)  # each launch that waits, with its GPUs
+Plan = Evict | Wait | Answer | Done
 
 
 def make(state: State, ticket: int, kind: DemandKind, who: str | None, waivers: Waivers, wait_s: float = 0.0) -> Demand:
     deadline = state.now + (wait_s or state.settings.eviction.max_wait_s)
-    state.demands[ticket] = Demand(ticket, kind, who, state.now, deadline, waivers)
-    return state.demands[ticket]
+    demand = Demand(ticket, kind, who, since=state.now, deadline=deadline, waivers=waivers, made_at=state.now)
+    state.demands[ticket] = demand
+    return demand
 
 
 def make_own(state: State, kind: DemandKind, waivers: Waivers) -> Demand:
-    state.own_tickets -= 1
-    return make(state, state.own_tickets, kind, None, waivers)
+    state.serial += 1
+    return make(state, -state.serial, kind, None, waivers)
 
 
-def look(state: State, demand: Demand, awaited: Collection[str] = ()) -> Wait:
-    """A launch that names no size has nothing to learn from a server, and a slow one would only delay it."""
-    kind = demand.kind
-    devices = kind.devices if isinstance(kind, Request) else ()
-    is_brief = isinstance(kind, Request) and not kind.need
+def observe(state: State, demand: Demand, awaited: Collection[str] = ()) -> Wait:
+    """Has the servers listed and the counters read anew. Only the `awaited` servers are waited for if they are slow."""
+    observation = demand.observation
+    if observation.is_running:
+        return Wait()
+    is_brief = _is_brief(demand)
     servers = () if is_brief else state.servers.values()
     unheard = {server.traits.address for server in servers if server.up is None}
     lists = tuple(schedule.listing_of(state, server, anew=True) for server in servers)
-    scan = not is_brief or any(card.sharing != "shared" for card in state.cards.values()) or not state.cards
+    scan = not is_brief or not state.cards or any(card.sharing != "shared" for card in state.cards.values())
+    devices = demand.kind.devices if isinstance(demand.kind, Request) else ()
     vendors = frozenset(device.vendor for device in devices)
-    demand.looking, demand.looked_at = True, state.now
+    observation.is_running = True
+    observation.is_fresh = False
+    observation.began_at = state.now
     state.do(Observe(demand.ticket, lists, frozenset({*awaited, *unheard}), scan, vendors))
     return Wait()
 
 
-def looked(state: State, demand: Demand) -> None:
-    demand.looking, demand.fresh = False, True
-    is_brief = isinstance(demand.kind, Request) and not demand.kind.need
-    if not is_brief and any(schedule.can_tell_more(state, server) for server in state.servers.values()):
-        look(state, demand)
+def see_observed(state: State, demand: Demand) -> None:
+    observation = demand.observation
+    if not observation.is_running:
+        return
+    observation.is_running = False
+    if not _is_brief(demand) and any(schedule.can_tell_more(state, server) for server in state.servers.values()):
+        observe(state, demand)
+    else:
+        observation.is_fresh = True
+        observation.count += 1
 
 
 def follow(state: State, demand: Demand, plan: Plan) -> None:
-    if plan is None or isinstance(plan, Answer):
-        del state.demands[demand.ticket]
-        state.actions += [Conclude(demand.ticket, plan)] if plan else []
-    elif isinstance(plan, Evict):
-        _evict(state, demand, plan.victims)
-    elif not demand.looking:
-        demand.fresh = False
-        if plan.reason and plan.reason != demand.waiting_for:
-            demand.waiting_for = plan.reason
-            state.do(Progress(demand.ticket, plan.reason))
+    match plan:
+        case Done():
+            del state.demands[demand.ticket]
+        case Answer():
+            del state.demands[demand.ticket]
+            state.do(Conclude(demand.ticket, plan))
+        case Evict():
+            _evict(state, demand, plan.victims)
+        case Wait():
+            demand.observation.is_fresh = False
+            if plan.is_for_others:
+                demand.waited_for = plan.reason
+            if plan.reason and plan.reason != demand.waiting_for:
+                demand.waiting_for = plan.reason
+                state.do(Progress(demand.ticket, plan.reason))
 
 
-def is_cleared(state: State, demand: Demand, victims: Victims) -> bool:
-    """Every victim is checked before the first goes, so that a demand which cannot be met evicts nothing."""
-    since, models = demand.looked_at, [model for model, _ in victims]
-    if demand.looking:
+def take_turns(
+    state: State, demand: Demand, models: Sequence[ModelRecord], why_not_due: Callable[[ModelRecord], str | None]
+) -> Wait | None:
+    """Returns what must be waited for before these models can give way. None does until all of them can."""
+    staying = [model for model in models if not model.eviction]
+    if not demand.outcomes:
+        for model in staying:
+            if reason := why_not_due(model):
+                return Wait(reason, is_for_others=True)
+    demand.closes |= {model.key for model in staying}
+    for model in staying:
+        if (model.phase == "loading" or model.is_busy) and not model.copy.hangs:
+            return wait_for_work(model)
+        obstacle = victims.why_it_stays(state, demand, model)
+        if obstacle and obstacle.passing:
+            return Wait(f"Waiting for {model.name}: {obstacle.text}", is_for_others=True)
+    return None
+
+
+def evict_next(state: State, models: Sequence[ModelRecord], gpus: Sequence[GpuTracker]) -> Evict | Wait:
+    """Evicts these models one at a time, since each eviction may free more than was thought."""
+    for gpu in gpus:
+        if leaving := on_their_way(state, gpu, patiently=True):
+            return wait_for_unload(leaving[0])
+    staying = [model for model in models if not model.eviction]
+    if not staying:
+        return wait_for_unload(models[0])
+    return Evict([Victim(model, main_gpu(model, gpus)) for model in staying])
+
+
+def main_gpu(model: ModelRecord, gpus: Sequence[GpuTracker]) -> GpuTracker | None:
+    """Returns the one of these GPUs on which the model holds most."""
+    own = [gpu for gpu in gpus if gpu.id in model.place.gpus] or gpus
+    return max(own, key=lambda gpu: holdings.held_by(model, gpu), default=None)
+
+
+def is_cleared(state: State, demand: Demand, models: Collection[ModelRecord]) -> bool:
+    """Checks every victim before the first is unloaded, so that a demand which cannot be met evicts nothing."""
+    observation = demand.observation
+    since = observation.began_at
+    if since is None or not observation.is_fresh or any(model.server.answered_at < since for model in models):
+        observe(state, demand, {model.traits.address for model in models})
         return False
-    if since is None or not demand.fresh or any(model.server.answered_at < since for model in models):
-        look(state, demand, {model.traits.address for model in models})
-        return False
-    unasked = [
-        model for model in models if model.traits.asks_busy and model.idle_at < since and not demand.waivers.busy
-    ]
+    if demand.waivers.busy:
+        return True
+    unasked = [model for model in models if model.traits.asks_busy and model.usage.idle_at < since]
     for model in unasked:
-        if not model.asking_busy:
-            model.asking_busy = True
+        if not model.usage.asking_busy:
+            model.usage.asking_busy = True
             state.do(AskBusy(model.key, model.name))
     return not unasked
 
 
-def busy_answered(state: State, model: ModelRecord, busy: bool | None, error: str | None) -> None:
-    model.asking_busy = False
-    if error:
+def see_busy_answer(state: State, model: ModelRecord, busy: bool | None, error: str | None) -> None:
+    model.usage.asking_busy = False
+    if model.copy.hangs:
+        model.usage.idle_at = state.now
+    elif error:
         reason = Reason(f"asking whether it is busy failed: {error}", "thresholds.emergency")
-        model.left_alone = state.now + UNREACHABLE_AGAIN_S, reason
+        model.history.pause = Pause(state.now + UNREACHABLE_AGAIN_S, reason)
     elif busy:
-        model.last_used, model.use_seen, model.left_alone = state.now, True, (state.now + BUSY_AGAIN_S, rules.BUSY)
-    elif busy is None and not (model.traits.interrupt or model.traits.gated):
-        model.left_alone = state.now + BLIND_AGAIN_S, rules.CANNOT_SHOW_BUSY
+        model.usage.last_used = state.now
+        model.usage.was_seen = True
+        model.history.pause = Pause(state.now + BUSY_AGAIN_S, rules.BUSY)
+    elif busy is None and not model.traits.interrupt and not model.traits.gated:
+        model.history.pause = Pause(state.now + BLIND_AGAIN_S, rules.CANNOT_SHOW_BUSY)
     else:
-        model.idle_at = state.now
-
-
-def leaving_from(state: State, gpu: GpuTracker) -> list[ModelRecord]:
-    return [model for model in state.leaving.values() if model.eviction and gpu.id in model.eviction.gpus]
+        model.usage.idle_at = state.now
 
 
 def on_their_way(state: State, gpu: GpuTracker, *, patiently: bool = False) -> list[ModelRecord]:
-    """Their bytes count for `settle` or, to whoever has a deadline, for as long as they are finishing an answer."""
-    return [
-        model
-        for model in leaving_from(state, gpu)
-        if model.eviction
-        and (not model.eviction.overdue or model.eviction.delisted_at is not None or (patiently and model.is_busy))
-    ]
+    """Returns the leaving models whose bytes can be counted on.
+
+    That is so for `settle` or, to whoever waits `patiently`, for as long as they are finishing an answer.
+    """
+    models = []
+    for model in state.leaving.values():
+        eviction = model.eviction
+        if eviction is None or gpu.id not in eviction.gpus:
+            continue
+        if not eviction.overdue or eviction.delisted_at is not None or (patiently and model.is_busy):
+            models.append(model)
+    return models
 
 
-def waiting_for(model: ModelRecord) -> Wait:
-    if model.is_busy or (model.eviction and model.eviction.overdue):
-        return Wait(f"Waiting for {model.name} to {'finish its answer and ' * model.is_busy}go")
-    return Wait()
+def wait_for_work(model: ModelRecord) -> Wait:
+    if model.phase == "loading" and not model.traits.queues_jobs:
+        return Wait(f"Waiting for {model.name} to load", is_for_others=True)
+    return Wait(f"Waiting for {model.name} to finish {_work_of(model)}", is_for_others=True)
 
 
-def needed(sizes: Mapping[ModelRecord, int], missing: float) -> list[ModelRecord]:
-    """The first of them that cover `missing`, less any that a later, larger one makes needless."""
-    chosen: dict[ModelRecord, int] = {}
-    for model, size in sizes.items():
-        if missing > 0:
-            chosen[model], missing = size, missing - size
-    for model, size in reversed(list(chosen.items())[:-1]):
-        if missing + size <= 0:
-            missing += chosen.pop(model)
-    return list(chosen)
+def wait_for_unload(model: ModelRecord) -> Wait:
+    if model.is_busy:
+        return Wait(f"Waiting for {model.name} to finish {_work_of(model)} and unload", is_for_others=True)
+    return Wait(f"Waiting for {model.name} to unload", is_for_others=bool(model.eviction and model.eviction.overdue))
 
 
-def _evict(state: State, demand: Demand, victims: Victims) -> None:
-    if not is_cleared(state, demand, victims):
+def _work_of(model: ModelRecord) -> str:
+    return "its jobs" if model.traits.queues_jobs else "its answer"
+
+
+def _is_brief(demand: Demand) -> bool:
+    """A launch that names no size has nothing to learn from a server, and a slow one would only delay it."""
+    return isinstance(demand.kind, Request) and not demand.kind.wants_room
+
+
+def _evict(state: State, demand: Demand, chosen: list[Victim]) -> None:
+    if not is_cleared(state, demand, [victim.model for victim in chosen]):
         return
-    (model, gpu), demand.fresh = victims[0], False
-    if not state.settings.eviction.dry_run:
-        lifecycle.evict(state, model, gpu, demand)
-    else:  # only the daemon's own demands get this far
-        receipts.rehearse(state, model, gpu, demand)
-        demand.outcomes[model.key], model.rehearsed_at = "dry_run", state.now
-        for name in {*model.place.gpus, gpu and gpu.id} if isinstance(demand.kind, PressureDemand) else ():
-            if name in state.gpus:
-                state.gpus[name].rehearsed[model.key] = model.place.bytes_on(name)
+    model, gpu = chosen[0]
+    demand.observation.is_fresh = False
+    if state.settings.eviction.dry_run:  # Only the daemon's own demands get this far.
+        _rehearse(state, demand, model, gpu)
+    else:
+        evictions.begin(state, model, gpu, demand)
     if isinstance(demand.kind, PressureDemand):
         del state.demands[demand.ticket]
+
+
+def _rehearse(state: State, demand: Demand, model: ModelRecord, gpu: GpuTracker | None) -> None:
+    receipts.rehearse(state, model, gpu, demand)
+    demand.outcomes[model.key] = "dry_run"
+    model.history.rehearsed_at = state.now
+    if isinstance(demand.kind, PressureDemand):
+        for each in state.gpus_named({*model.place.gpus, demand.kind.gpu}):
+            each.rehearsed[model.key] = model.place.bytes_on(each.id)

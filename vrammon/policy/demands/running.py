@@ -1,136 +1,188 @@
-"""A request that a gate has let through, from then until its end."""
-
-from collections.abc import Mapping
+"""A request that a gate lets through, from then until its end."""
 
 from vrammon.policy import notifications
 from vrammon.policy.actions import Conclude, Forward
-from vrammon.policy.demands import restore, sizes
-from vrammon.policy.demands.plans import Plan, Wait, look
-from vrammon.policy.models import lifecycle, reservations
-from vrammon.policy.state.records import Demand, ModelRecord, ServerRecord
+from vrammon.policy.demands import plans, restore
+from vrammon.policy.demands.plans import Done, Plan
+from vrammon.policy.models import attempts
+from vrammon.policy.state.demand import Demand, Examination, Observation, Retry
+from vrammon.policy.state.loads import LoadAttempt, Need, Promise, Requester
+from vrammon.policy.state.model import LoadedCopy, ModelRecord, RunningRequest, ServerRecord
+from vrammon.policy.state.reasons import ASKED_FOR
 from vrammon.policy.state.store import State
 from vrammon.values.demands import GateRequest
 from vrammon.values.launches import Answer
-from vrammon.values.models import Load, Use
+from vrammon.values.models import Load
 
-LONGEST_RELOAD_S = 120.0  # a model that is still listed as it was has not needed one
-
-
-def find(server: ServerRecord, name: str) -> ModelRecord | None:
-    model = server.models.get(server.traits.key(name))
-    if model and model.phase != "gone":
-        return model
-    return next((each for each in server.models.values() if each.listed and name in each.listed.aliases), model)
+REQUESTERS = {"request": "a request", "load": "vrammon load", "warm": "its warm rule"}
 
 
-def serves(model: ModelRecord, use: Use) -> bool:
-    """As it is, without taking more memory."""
-    if model.phase in ("gone", "stopped") or model.restore_error:
-        return False
-    if model.traits.queues_jobs:
-        return model.reservation is not None
-    known = model.options, model.listed and model.listed.options
-    return use.options is None or use.options in known or (model.options is None and not use.options)
+def admit(state: State, demand: Demand, model: ModelRecord, need: Need, promise: Promise) -> Plan:
+    """Grants the room and lets the load begin. A stopped model is restored, and its request waits for that."""
+    request = demand.kind
+    load = demand.load
+    assert load
+    assert isinstance(request, GateRequest)
+    attempt = attempts.begin(state, model, load, need, promise, _requester(state, demand, request))
+    attempt.is_granted = True
+    attempt.is_use = request.purpose == "request"
+    options = set() if request.use.options is None else {request.use.options}
+    # The old copy, if there is one, holds its memory until its server replaces it.
+    old = model.copy if model.listed else LoadedCopy()
+    model.copy = LoadedCopy(load, options, counted=old.counted, gpus=old.gpus, is_borrowed=promise.is_borrowed)
+    if not model.listed:
+        model.rule = state.rule_for((model.name, *load.aliases))
+        model.usage.keep_alive_s = None
+    model.advance("load_expected")
+    if model.traits.needs_restore and not model.listed:
+        return restore.start_for(state, demand, model)
+    return forward(state, demand, model)
 
 
 def forward(state: State, demand: Demand, model: ModelRecord | None) -> Plan:
-    if model:
-        model.requests, model.last_used, model.use_seen = model.requests + 1, state.now, True
-        demand.forwarded_at = state.now if model.reservation else None
-    demand.model, state.in_flight[demand.ticket] = model, demand
-    state.do(Forward(demand.ticket))
-    return None
+    """Lets the request through, which ends its demand."""
+    _register(state, demand, model, None)
+    state.do(Forward(demand.ticket, model.name if model else None))
+    return Done()
 
 
-def forward_blindly(state: State, demand: Demand, server: ServerRecord, cause: str | None) -> Plan:
-    """With a `cause`, it is not known what it is for, so it may be for any model."""
-    if cause and server.up:
-        tell_of_no_room(state, demand, server, f"it is not known what it would load: {cause}")
-        demand.server, server.requests = server, server.requests + 1
-    return forward(state, demand, None)
+def forward_unexamined(state: State, demand: Demand, server: ServerRecord, error: str | None) -> Plan:
+    """Forwards a request that loads nothing or, given an `error`, one that may be for any model of its server."""
+    may_be_for_any = error is not None and bool(server.up)
+    if may_be_for_any:
+        tell_of_no_room(state, demand, server, f"it is not known what it would load: {error}")
+    _register(state, demand, None, server if may_be_for_any else None)
+    state.do(Forward(demand.ticket, None))
+    return Done()
+
+
+def see_running(state: State, ticket: int, request: GateRequest, model_name: str | None) -> None:
+    """Takes in a request that is already running, and that the policy was not asked about."""
+    server = state.servers.get(request.server)
+    if server is None:
+        return
+    demand = Demand(ticket, request, model_name, state.now, state.now, ASKED_FOR, made_at=state.now)
+    model = None
+    if model_name is not None:
+        model = server.find(model_name)
+        # A rebuilt policy has no list yet, and is told only of names that the server has confirmed.
+        if model is None and server.listing is None:
+            model = state.record_for(server, model_name)
+    _register(state, demand, model, server if model_name is None else None)
 
 
 def tell_of_no_room(state: State, demand: Demand, server: ServerRecord, cause: str) -> None:
-    model = demand.load.model if demand.load else None  # what a request says is not logged
+    model = demand.load.model if demand.load else None  # What only the request says is not logged.
     if server.told_of_no_room != (model, cause):
         server.told_of_no_room = model, cause
         state.log("warning", "no room was made for a request", server=server.traits.name, model=model, cause=cause)
 
 
-def let_it_load(state: State, demand: Demand, model: ModelRecord, wants: Mapping[str, int], given: int | None) -> Plan:
-    assert demand.load and isinstance(demand.kind, GateRequest)
-    is_no_better = given is None or (model.failed_with is not None and not sizes.is_disproved(model, given))
-    if demand.retrying and is_no_better:  # so the first answer stands
-        return Answer()
-    if model.restore_error and demand.woke_it:
-        return Answer(refusal=(f"{model.name} could not be woken: {model.restore_error}",))
-    reservations.reserve(state, model.name, wants, model)
-    model.options, model.variant, model.given = demand.kind.use.options, demand.load.variant, given
-    model.rule = model.rule if model.listed else state.rule_for((model.name, *demand.load.aliases))
-    lifecycle.expect_load(state, model)
-    if model.traits.needs_restore and not model.listed:
-        demand.woke_it = True
-        restore.restore(state, model)
-        return Wait(f"Waiting for {model.name} to wake")
-    return forward(state, demand, model)
+def end(state: State, ticket: int) -> None:
+    request = state.running.pop(ticket)
+    used = list(request.models)
+    for model in request.models:
+        model.usage.requests -= 1
+    if server := request.server:
+        server.requests -= 1
+        server.request_ended_at = state.now
+        used += [model for model in server.models.values() if model.listed]
+    for model in used:
+        model.usage.request_ended_at = state.now
+        if _is_use(request.demand):
+            model.usage.last_used = state.now
+        # A model that is unloaded after each request may never be listed, but its turn has begun all the same.
+        if model.usage.turn_from is None and model.usage.keep_alive_s == 0:
+            model.usage.turn_from = state.now
 
 
-def ended(state: State, demand: Demand) -> None:
-    if model := demand.model:
-        model.requests, model.last_used, model.request_ended_at = model.requests - 1, state.now, state.now
-        demand.model = None
-    if server := demand.server:
-        demand.server, server.requests = None, server.requests - 1
-
-
-def load_failed(state: State, demand: Demand, *, may_retry: bool) -> None:
-    """It waits its turn again, now for all of the GPU, unless it was known not to fit."""
-    model, forwarded_at = demand.model, demand.forwarded_at
-    if model and forwarded_at is not None and model.loaded_at < forwarded_at:
+def see_failure(state: State, ticket: int, *, may_retry: bool) -> None:
+    """Takes in a reply that says that the load failed. The request waits again if more room may help."""
+    request = state.running.get(ticket)
+    if request is None or not request.models:
+        state.do(Conclude(ticket, Answer()))
+        return
+    model = request.models[0]
+    attempt = request.attempt or model.attempt
+    if attempt and model.last_load.at < attempt.began_at:
         notifications.load_failed(state, model.server, model.name)
-        reservation = state.reservations.get(model.reservation or "")
-        if reservation is None or reservation.since <= forwarded_at:  # else it is being tried again
-            sizes.learn_from_failure(model)
-            lifecycle.end_load(state, model)
-    # One that was thought to be resident may have gone since the last list.
-    if model and may_retry and (forwarded_at is None or model.given is not None):
-        demand.retrying = True
-        _wait_again(state, demand)
+        if attempt is model.attempt:
+            attempts.end(state, model, "failed")
+    retry = _retry_after(attempt)
+    if may_retry and retry:
+        request.demand.retry = retry
+        _wait_again(state, ticket)
     else:
-        state.do(Conclude(demand.ticket, Answer()))
-
-
-def _wait_again(state: State, demand: Demand) -> None:
-    ended(state, state.in_flight.pop(demand.ticket))
-    demand.outcomes, demand.reason = {}, ""
-    state.demands = dict(sorted((state.demands | {demand.ticket: demand}).items(), key=lambda item: item[1].since))
-    look(state, demand)
-
-
-def _was_found_asleep(model: ModelRecord) -> bool:
-    is_absent = not (model.listed or model.eviction or model.restoring) and model.server.answered_at > model.last_used
-    return model.traits.needs_restore and is_absent
+        state.do(Conclude(ticket, Answer()))
 
 
 def see_reading(state: State) -> None:
-    """A load's reservation ends once the counters show what it took, or its server shows that nothing is coming."""
-    for demand in list(state.in_flight.values()):
-        if (model := demand.model) and not demand.woke_it and _was_found_asleep(model):
-            lifecycle.end_load(state, model)
-            demand.load, demand.examined_at = Load(model.name), state.now  # it has gone on, and would hang for ever
-            _wait_again(state, demand)
-    for name, model in list(state.loads.items()):
-        reservation, listed = state.reservations[name], model.listed
-        sizes.learn(state, model)
-        asked_at = model.server.answered_at if model.server.up else model.server.failed_at
-        is_over = not (model.requests or model.restoring) and asked_at > max(model.request_ended_at, reservation.since)
-        if model.traits.queues_jobs:
-            is_done = is_over and not (listed and listed.busy and model.server.up)
-        elif listed and not listed.loading:
-            has_loaded = model.loaded_at >= reservation.since or state.now - reservation.since > LONGEST_RELOAD_S
-            gpus = (state.gpus[gpu] for gpu in reservation.bytes if gpu in state.gpus)
-            is_done = (has_loaded or is_over) and all(gpu.measure.at > model.loaded_at for gpu in gpus)
-        else:
-            is_done = is_over and not (listed and model.server.up)
-        if is_done:
-            lifecycle.end_load(state, model)
+    """Wakes a server that someone put to sleep just before a request reached it, which would hang for ever."""
+    for ticket, request in list(state.running.items()):
+        demand = request.demand
+        if request.models and _was_found_asleep(request.models[0]) and not demand.awaits_restore:
+            model = request.models[0]
+            attempts.discard(state, model)
+            demand.examination = Examination(state.now, is_running=False, load=Load(model.name))
+            _wait_again(state, ticket)
+
+
+def _register(state: State, demand: Demand, model: ModelRecord | None, server: ServerRecord | None) -> None:
+    """Counts the request as running on the model, or else on all of the server's models."""
+    assert isinstance(demand.kind, GateRequest)
+    use = demand.kind.use
+    models = []
+    if model:
+        companions = map(model.server.find, demand.load.companions if demand.load else ())
+        models = [model, *(each for each in companions if each and each.listed)]
+        if use.keep_alive_s is not None:
+            model.usage.keep_alive_s = use.keep_alive_s
+        if model.attempt:
+            model.attempt.calls_ports |= use.calls_ports
+            model.attempt.is_use |= demand.kind.purpose == "request"
+    for each in models:
+        each.usage.requests += 1
+        if _is_use(demand):
+            each.usage.last_used = state.now
+            each.usage.was_seen = True
+    if server:
+        server.requests += 1
+    state.running[demand.ticket] = RunningRequest(demand, server, tuple(models), model.attempt if model else None)
+
+
+def _is_use(demand: Demand) -> bool:
+    return not (isinstance(demand.kind, GateRequest) and demand.kind.purpose == "warm")
+
+
+def _requester(state: State, demand: Demand, request: GateRequest) -> Requester:
+    waited_s = state.now - demand.made_at
+    waited_for = demand.waited_for or demand.waiting_for or None
+    evicted = tuple(demand.evicted)
+    demand.evicted.clear()  # A second try has a record of its own.
+    return Requester(REQUESTERS[request.purpose], request.client, waited_s, waited_for, evicted)
+
+
+def _retry_after(attempt: LoadAttempt | None) -> Retry | None:
+    """Returns None if the load was known not to fit, so that another try would fare no better."""
+    if attempt is None or not attempt.is_granted:
+        return Retry(None)  # The model was thought to be resident, and may have gone since the last list.
+    if attempt.promise.room is None:
+        return None
+    return Retry(None if attempt.was_disturbed else attempt.promise.room)
+
+
+def _wait_again(state: State, ticket: int) -> None:
+    demand = state.running[ticket].demand
+    end(state, ticket)
+    demand.outcomes = {}
+    demand.observation = Observation()
+    state.demands[ticket] = demand
+    assert isinstance(demand.kind, GateRequest)
+    plans.observe(state, demand, {demand.kind.server})
+
+
+def _was_found_asleep(model: ModelRecord) -> bool:
+    if not model.traits.needs_restore or model.traits.is_service:
+        return False
+    is_absent = not model.listed and not model.eviction and not model.restoration.is_running
+    return is_absent and model.server.answered_at > model.usage.last_used

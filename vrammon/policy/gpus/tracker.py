@@ -19,6 +19,7 @@ GROWTH_WINDOW_S, HORIZON_S = 2.0, 3.0  # the horizon is about twice the time tha
 RELEASE_S = 2.0  # a driver can take 1.5 s to show freed memory
 QUIET_S = 0.15  # Counters that have not fallen for this long have stopped falling.
 MOST = 0.8  # With this share of its memory back, a model has been freed.
+STEADY_BYTES = 256 * MIB  # Readings that differ by less describe the same state of the GPU.
 ROOMY_BYTES = GIB  # with this much VRAM left, what is in GTT is there by choice
 
 
@@ -61,15 +62,22 @@ class Told:
 
 class GpuTracker:
     def __init__(self, measure: Measure, thresholds: Thresholds) -> None:
-        self.id, self.measure, self.thresholds = measure.card.id, measure, thresholds
-        self.levels, self.baselines = Levels(), Baselines()
+        self.id = measure.card.id
+        self.measure = measure
+        self.thresholds = thresholds
+        self.levels = Levels()
+        self.baselines = Baselines()
         self.held: Holdings = {}
         self.pool: PagePool | None = None
         self.rehearsed: dict[Key, int | None] = {}  # a dry run's victims, with their sizes
         self.stalled_at: Baseline | None = None  # evictions freed nothing, so only growth from here evicts
         self.moved_at = self.fell_at = measure.at
-        self.load_progress: tuple[object, float] = (None, measure.at)  # how its loads stood, and since when
+        self.loads_stand_at: object = None  # A mark of how far its loads have come. None while there is none.
+        self.loads_moved_at = measure.at
         self.rendered_at = float("-inf")
+        self.unexplained: int | None = None  # What nobody was seen to hold, when the GPU was last settled.
+        self.steady_since = measure.at  # The counters have stayed within STEADY_BYTES since then.
+        self._steady_at_bytes = self.in_use
         self.is_gone = False
         self.told = Told()
         self._fruitless = self._moved_from = self._unspilled = 0
@@ -104,6 +112,24 @@ class GpuTracker:
         return self.measure.available_on_waking if available is None else available + self.pooled
 
     @property
+    def in_use(self) -> int:
+        """All that is not free, including the host's part where the GPU shares its RAM."""
+        return self.measure.pool - (self.free or 0)
+
+    @property
+    def used_by_gpu(self) -> int:
+        if self.measure.available is None:
+            return self.in_use
+        return self.measure.span - self.measure.available
+
+    @property
+    def pending_release(self) -> int:
+        """The bytes of models that have gone by themselves, and that the counters still show."""
+        release = self._release
+        is_pending = self.measure.at < release.until and release.seen < MOST * release.most
+        return release.most - release.seen if is_pending else 0
+
+    @property
     def awaits_release(self) -> bool:
         release, at = self._release, self.measure.at
         return at < release.until and (release.seen < MOST * release.most or at - self.fell_at < QUIET_S)
@@ -127,6 +153,9 @@ class GpuTracker:
         self.levels.update(thresholds, gpu)
         has_just_loaded = self.baselines.awaits_reading
         self.baselines.see_reading(gpu, self.held, holds_models, now)
+        if abs(self.in_use - self._steady_at_bytes) > STEADY_BYTES:
+            self._steady_at_bytes = self.in_use
+            self.steady_since = gpu.at
         if gpu.available is None:
             self._recent.clear()
             return

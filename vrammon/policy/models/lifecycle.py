@@ -1,299 +1,289 @@
-"""A model's life: loading, resident, leaving, and then gone or stopped. Every transition is in this file.
-
-- It is *loading* from when a gate forwards to it or its server shows that, and *resident* once it is listed as loaded.
-  The end of a load gives its GPUs a new baseline.
-- It is *leaving* from the request to unload it. That ends only on evidence: it has gone, it has come back, its server
-  refused, or it has stayed for ten minutes. Each of those writes the one receipt.
-- It is *gone* once it is not listed, or *stopped* if vrammon must bring it back. A gone model's record lasts for ten
-  minutes, so that a return within them is known as one.
-- A server that does not answer still holds its models, until their memory is seen to come back.
-"""
+"""Turns a server's lists into the transitions of its models. `evictions` has those of a model that is leaving."""
 
 from msgspec import structs
 
-from vrammon.policy.actions import Unload
-from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, for_return_of
+from vrammon.policy import notifications
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import receipts, reservations
+from vrammon.policy.models import attempts, evictions, holdings
+from vrammon.policy.state.demand import NEVER
+from vrammon.policy.state.model import LastLoad, LoadedCopy, ModelRecord, Restoration, ServerRecord
 from vrammon.policy.state.ownership import held_bytes
-from vrammon.policy.state.records import NEVER, Demand, Eviction, ModelRecord, Reason, ServerRecord
 from vrammon.policy.state.store import State
-from vrammon.values.demands import PressureDemand, UnloadDemand
 from vrammon.values.models import Listed, Listing
-from vrammon.values.saved import Stopped
-from vrammon.values.text import GIB, span_text
+from vrammon.values.text import GIB
 
-RETURN_WINDOW_S = LONGEST_STAY_S = 600.0
-MOST_RETURNS = 16
-MOST_GONE = 50  # records for each server; every step looks through them
-BACK_AFTER_S = 1.0  # a model that has answered or ended a job is given this long to go after all
-NEVER_LEFT_S = 90.0  # one that is still listed and idle this long after its unload needs no restore
-FIRST_ROUND_S = 4.0  # models found at the start are equally idle, whichever server answers first
-ORDER_STEP_S = 1e-6  # uses seen in one listing keep their order
-PLACING_S = 30.0  # how long after a load a scan may still find it on another GPU
-LONGEST_FILL_S = 300.0
-FIRST_RETRY_S, LAST_RETRY_S = 30.0, 1800.0
-CONTEXT_BYTES = GIB  # a process that has freed its models keeps up to this much
+RETURN_WINDOW_S = 600.0  # A gone model's record lasts this long, so that a return within it is known as one.
+MOST_GONE = 50  # Records of gone models for each server. Every step looks through them.
+NEVER_LEFT_S = 90.0  # A model that is still listed and idle this long after its unload needs no restore.
+FIRST_ROUND_S = 4.0  # Models that are found at the start are equally idle, whichever server answers first.
+ORDER_STEP_S = 1e-6  # Uses that are seen in one list keep their order.
+PLACING_S = 30.0  # How long after a load a scan may still find the model on another GPU.
+LONGEST_FILL_S = 300.0  # A server that is listed early counts as loading for at most this long.
+CONTEXT_BYTES = GIB  # A process that has freed its models keeps up to this much.
 
 
 def see_listing(state: State, server: ServerRecord, listing: Listing, asked_at: float) -> None:
-    is_first, present = server.listing is None, [each for each in listing.models if _holds_memory(state, server, each)]
-    server.listing, server.previous_answer_at, server.answered_at = listing, server.answered_at, asked_at
-    newest_first = sorted({listed.activity for listed in present if listed.activity is not None}, reverse=True)
-    lag = {activity: place * ORDER_STEP_S for place, activity in enumerate(newest_first)}
-    seen_at = state.started_at if is_first and state.now - state.started_at < FIRST_ROUND_S else state.now
-    before = {key: model.listed for key, model in server.models.items() if model.listed}
-    for listed in present:
-        _see(state, state.record_for(server, listed.name), listed, seen_at - lag.get(listed.activity or 0, 0), is_first)
-    for key in server.models.keys() - {server.traits.key(listed.name) for listed in present}:
-        _miss(state, server.models[key])
+    is_first = server.listing is None
+    server.listing = listing
+    server.previous_answer_at = server.answered_at
+    server.answered_at = asked_at
+    before = _listed_models(server)
+
+    present = {server.traits.key(each.name): each for each in listing.models if _holds_memory(state, server, each)}
+    for key in server.models.keys() - present.keys():
+        _see_absent(state, server.models[key])
+    seen_at = state.now
+    if is_first and state.now - state.started_at < FIRST_ROUND_S:
+        seen_at = state.started_at
+    activities = sorted({each.activity for each in present.values() if each.activity is not None}, reverse=True)
+    lags = {activity: index * ORDER_STEP_S for index, activity in enumerate(activities)}
+    arrived = []
+    for listed in present.values():
+        model = state.record_for(server, listed.name)
+        if _see_listed(state, model, listed, seen_at - lags.get(listed.activity or 0, 0), is_first):
+            arrived.append(model)
+
     server.measures = {gpu.id: gpu.measure for gpu in state.gpus.values()}
-    after = {key: model.listed for key, model in server.models.items() if model.listed}
+    after = _listed_models(server)
     if after.keys() != before.keys():
-        arrived = sorted(listed.name for key, listed in after.items() if key not in before)
-        left = sorted(listed.name for key, listed in before.items() if key not in after)
-        state.log("info", "models changed", server=server.traits.name, loaded=arrived, gone=left)
+        loaded = sorted(after.keys() - before.keys())
+        gone = sorted(before.keys() - after.keys())
+        state.log("info", "models changed", server=server.traits.name, loaded=loaded, gone=gone)
     if after != before or not server.up:
         server.up = True
         rejoin(state)
+    for model in arrived:
+        attempts.notice(state, model, is_news=not is_first)
+
+
+def see_failures(state: State, server: ServerRecord, before: Listing | None) -> None:
+    """Takes in the failed loads that the server's latest list shows, and the one `before` it did not."""
+    assert server.listing
+    for name, mark in server.listing.failed.items():
+        if before and before.failed.get(name) == mark:
+            continue
+        is_news = notifications.load_failed(state, server, name, is_news=before is not None)
+        model = server.find(name) or state.record_for(server, name)
+        if model.attempt is None and is_news:
+            attempts.notice(state, model)
+        if model.attempt is None:
+            continue
+        # A server's other jobs go on after one has failed.
+        if model.traits.queues_jobs and model.is_busy:
+            attempts.note_failed_job(state, model, model.attempt)
+        elif is_news or model.attempt.requester is None:
+            attempts.end(state, model, "failed")
 
 
 def rejoin(state: State) -> None:
-    """A load is noted on each GPU that its model may be on, as that becomes known."""
+    """Works out who holds what, and notes each recent load on the GPUs that its model may be on."""
     state.join()
     for model in state.models():
-        if model.listed and model.server.up and state.now - model.loaded_at < PLACING_S:
-            for gpu in _possible_gpus(state, model):
-                if gpu.id not in model.baselines_taken:
-                    gpu.baselines.load_finished(state.now, model.evicted_under.get(gpu.id))
-                    gpu.forget_growth()
-                    model.baselines_taken.add(gpu.id)
-            if model.place.on_cpu:  # it counts whenever the limit turns to host, which is no new load
-                model.baselines_taken.update(state.gpus)
-
-
-def expect_load(state: State, model: ModelRecord) -> None:
-    if model.phase != "resident":
-        model.phase, model.loading_since = "loading", state.now
-
-
-def resume_stopped(state: State, model: ModelRecord, stopped: Stopped) -> None:
-    model.stopped, model.evicted_at = stopped, state.now
-    model.phase = model.phase if model.listed else "stopped"
-
-
-def end_load(state: State, model: ModelRecord) -> None:
-    reservations.release_load(state, model)
-    if model.phase == "loading" and not model.listed:
-        model.phase = "stopped" if model.stopped else "gone"
-
-
-def evict(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> None:
-    model.eviction = receipts.open_eviction(state, model, gpu, demand)
-    model.phase, model.evicted_at, state.leaving[model.key] = "leaving", state.now, model
-    baselines = ((name, state.gpus[name].baselines.current) for name in model.eviction.gpus)
-    model.evicted_under = {name: for_return_of(model.mark, baseline) for name, baseline in baselines if baseline}
-    if model.traits.needs_restore:
-        model.stopped = _to_restore(state, model, gpu, demand)
-    reservations.release_load(state, model)
-    state.do(Unload(model.key, model.name))
-
-
-def unload_answered(state: State, model: ModelRecord, error: str | None, *, timed_out: bool) -> None:
-    if eviction := model.eviction:
-        eviction.answered_at, eviction.due_from = state.now, eviction.began_at if timed_out else state.now
-        if error and not timed_out and eviction.delisted_at is None:
-            _stay(state, model, eviction, error)
-
-
-def pass_time(state: State) -> None:
-    settle_s = state.settings.eviction.settle_s
-    for model in list(state.leaving.values()):
-        eviction = model.eviction
-        if eviction is None or eviction.answered_at is None or eviction.due_from is None:
+        last_load = model.last_load
+        if not model.listed or not model.server.up or state.now - last_load.at >= PLACING_S:
             continue
-        if eviction.delisted_at is not None:
-            if (
-                receipts.is_complete(state, eviction)
-                or state.now >= max(eviction.answered_at, eviction.delisted_at) + settle_s
-            ):
-                _leave(state, model, eviction)
-        elif state.now >= eviction.began_at + LONGEST_STAY_S:
-            _stay(state, model, eviction, f"it was still loaded after {span_text(LONGEST_STAY_S)}")
-        elif not eviction.overdue and state.now >= eviction.due_from + settle_s:
-            eviction.overdue = True
-            if not model.is_busy:
-                receipts.count(state, eviction, fruitful=False)
+        for gpu in _possible_gpus(state, model):
+            if gpu.id not in last_load.noted_on:
+                gpu.baselines.load_finished(state.now, model.history.baselines.get(gpu.id))
+                gpu.forget_growth()
+                last_load.noted_on.add(gpu.id)
+        if model.place.on_cpu:
+            # It comes to count on a GPU whenever that GPU's limit turns to host RAM, which is no new load.
+            last_load.noted_on.update(state.gpus)
 
 
-def forget_the_gone(state: State) -> None:
-    for server in list(state.servers.values()):
-        gpus = {gpu for model in server.models.values() if model.listed for gpu in model.place.gpus} & state.gpus.keys()
-        if server.up is False and any(state.gpus[gpu].baselines.risen_at > server.answered_at for gpu in gpus):
+def forget_gone_models(state: State) -> None:
+    for server in state.servers.values():
+        if server.up is False and _has_let_go(state, server):
             for model in server.models.values():
-                _miss(state, model)
-        gone = [model for model in server.models.values() if model.phase == "gone" and not model.requests]
-        for newer, model in enumerate(sorted(gone, key=_last_heard_of, reverse=True)):
-            if newer >= MOST_GONE or state.now - _last_heard_of(model) > RETURN_WINDOW_S:
+                _see_absent(state, model)
+        gone = [model for model in server.models.values() if model.phase == "gone" and not model.usage.requests]
+        gone.sort(key=_last_heard_of, reverse=True)
+        for index, model in enumerate(gone):
+            is_old = index >= MOST_GONE or state.now - _last_heard_of(model) > RETURN_WINDOW_S
+            if is_old and not model.attempt:
                 del server.models[model.key]
 
 
+def _listed_models(server: ServerRecord) -> dict[str, Listed]:
+    return {model.listed.name: model.listed for model in server.models.values() if model.listed}
+
+
 def _last_heard_of(model: ModelRecord) -> float:
-    return max(model.evicted_at, model.request_ended_at)
+    return max(model.history.evicted_at, model.usage.request_ended_at, model.attempt_ended_at)
 
 
-def abandon(state: State, model: ModelRecord, why: str) -> None:
-    """Nobody will be looking any more."""
-    if (eviction := model.eviction) and eviction.delisted_at is not None and eviction.answered_at is not None:
-        _leave(state, model, eviction)
-    elif eviction:
-        _stay(state, model, eviction, why)
-    reservations.release_load(state, model)
+def _has_let_go(state: State, server: ServerRecord) -> bool:
+    """Whether memory has come back, on a GPU of its models, since the server last answered."""
+    for model in server.models.values():
+        gpus = state.gpus_named(model.place.gpus) if model.listed else []
+        if any(gpu.baselines.risen_at > server.answered_at for gpu in gpus):
+            return True
+    return False
 
 
-def _see(state: State, model: ModelRecord, listed: Listed, seen_at: float, is_first: bool) -> None:
-    if eviction := model.eviction:
-        if not _has_come_back(state, model, eviction, listed):
-            model.listed = listed
-            return
-        _leave(state, model, eviction, came_back=True)
-    before, listed = model.listed, _loading_until_filled(state, model, listed, is_first)
-    has_failed = model.server.listing is not None and listed.name in model.server.listing.failed
-    has_loaded = listed.loads > before.loads if before else listed.loads > 0 or not (listed.busy or has_failed)
+def _see_listed(state: State, model: ModelRecord, listed: Listed, seen_at: float, is_first: bool) -> bool:
+    """Takes in one entry of a list. Returns whether it shows a load that no gate has granted."""
+    if model.eviction and evictions.see_listed(state, model, model.eviction, listed):
+        return False
+    before = model.listed
+    listed = _loading_until_filled(state, model, listed, is_first)
+    has_loaded = not listed.loading and _has_loaded(model, before, listed)
     if before is None or listed.aliases != before.aliases or listed.name != before.name:
-        model.name, model.rule = listed.name, state.rule_for((listed.name, *listed.aliases))
+        model.name = listed.name
+        model.rule = state.rule_for((listed.name, *listed.aliases))
+    _see_use(state, model, before, listed, seen_at, is_first=is_first, has_loaded=has_loaded)
+
+    is_back = before is None and not is_first
+    has_never_left = state.now - model.history.evicted_at > NEVER_LEFT_S and not listed.busy
+    if (is_back or has_never_left) and not model.restoration.is_running:
+        model.stopped = None
+        model.restoration = Restoration(answered_at=model.restoration.answered_at)
+    is_new = before is None or (listed.loading and not before.loading)
+    if not model.attempt and (is_new or (has_loaded and not model.traits.queues_jobs)):
+        model.copy = LoadedCopy()
+    model.listed = listed
+    if listed.loading:
+        model.advance("seen_loading")
+        model.loading_since = model.loading_since or state.now
+    else:
+        model.advance("seen_loaded")
+        model.loading_since = None
+        if model.usage.turn_from is None:
+            model.usage.turn_from = state.now
+    if has_loaded:
+        _finish_load(state, model, is_new_stay=before is None or before.loading)
+    return model.attempt is None and _is_unannounced(model, listed, is_new=is_new, has_loaded=has_loaded)
+
+
+def _is_unannounced(model: ModelRecord, listed: Listed, *, is_new: bool, has_loaded: bool) -> bool:
+    if model.traits.queues_jobs:
+        # A list that was asked for before the last job ended may still show that job.
+        is_new_job = bool(listed.busy) and model.server.answered_at > model.attempt_ended_at
+        return model.traits.gated and is_new_job
+    if listed.loading:
+        return is_new and model.server.answered_at > model.attempt_ended_at
+    return has_loaded
+
+
+def _has_loaded(model: ModelRecord, before: Listed | None, listed: Listed) -> bool:
+    if before:
+        return listed.loads > before.loads
+    has_failed = model.server.listing is not None and listed.name in model.server.listing.failed
+    return listed.loads > 0 or not (listed.busy or has_failed)
+
+
+def _see_use(
+    state: State,
+    model: ModelRecord,
+    before: Listed | None,
+    listed: Listed,
+    seen_at: float,
+    *,
+    is_first: bool,
+    has_loaded: bool,
+) -> None:
+    """Moves the model's last use to the latest moment at which the list shows that it can have been."""
+    usage = model.usage
+    if model.attempt and not model.attempt.is_use:
+        return
     if before is None:
-        model.last_used, model.use_seen = seen_at, not is_first
-        if listed.last_used is not None and not model.reservation:
-            model.last_used, model.use_seen = min(listed.last_used, state.now), True
-        if not model.reservation:
-            model.options, model.variant = None, listed.variant
+        usage.last_used = seen_at
+        usage.was_seen = not is_first
+        if listed.last_used is not None and not model.attempt:
+            usage.last_used = min(listed.last_used, state.now)
+            usage.was_seen = True
     elif listed.activity != before.activity or has_loaded:
-        # A gate has seen the very moment.
-        seen_by_gate = model.request_ended_at >= model.server.previous_answer_at and not has_loaded
-        model.last_used, model.use_seen = model.last_used if seen_by_gate else seen_at, True
+        was_seen_by_gate = usage.request_ended_at >= model.server.previous_answer_at and not has_loaded
+        if not was_seen_by_gate:
+            usage.last_used = seen_at
+            usage.was_seen = True
     if listed.busy or listed.loading:
-        model.last_used, model.use_seen = state.now, True
-    elif listed.last_used is not None:
-        model.last_used = max(model.last_used, min(listed.last_used, state.now))
-    is_back, never_left = (
-        before is None and not is_first,
-        state.now - model.evicted_at > NEVER_LEFT_S and not listed.busy,
-    )
-    if is_back or never_left:
-        model.stopped, model.restore_tries, model.restore_error, model.restore_not_before = None, 0, None, NEVER
-    if not listed.loading and (before is None or before.loading):
-        model.turn_from = state.now
-    model.listed, model.phase = listed, "loading" if listed.loading else "resident"
-    model.loading_since = (model.loading_since or state.now) if listed.loading else None
-    if has_loaded and not listed.loading:
-        _finish_load(state, model)
+        usage.last_used = state.now
+        usage.was_seen = True
+    elif listed.last_used is not None and usage.request_ended_at < listed.last_used:
+        usage.last_used = max(usage.last_used, min(listed.last_used, state.now))
 
 
-def _finish_load(state: State, model: ModelRecord) -> None:
-    is_return = model.evicted_at > model.loaded_at and state.now - model.evicted_at <= RETURN_WINDOW_S
-    if is_return or model.turn_from == state.now:
-        model.returns = min(model.returns + 1, MOST_RETURNS) if is_return else 0
-    model.evicted_under = model.evicted_under if is_return else {}
-    model.loaded_at, model.baselines_taken, model.least_others = state.now, set(), {}
-    model.spilled = model.fits_since = model.failed_with = None
+def _finish_load(state: State, model: ModelRecord, *, is_new_stay: bool) -> None:
+    history = model.history
+    was_evicted = history.evicted_at > model.last_load.at and state.now - history.evicted_at <= RETURN_WINDOW_S
+    if was_evicted and history.was_displaced:
+        evictions.count_return(model)
+    else:
+        history.baselines = {}
+        if is_new_stay:
+            history.returns = 0
+    history.spare = {}
+    model.last_load = LastLoad(state.now)
     model.server.runners.clear()
     model.server.failed_loads.pop(model.name, None)
+    state.kept_cold -= {model.key}
+    if model.attempt and model.attempt.load and not model.traits.queues_jobs:
+        model.attempt.is_news = True
 
 
-def _miss(state: State, model: ModelRecord) -> None:
-    if model.listed and model.server.up and not model.eviction:
-        for name in model.place.gpus.keys() & model.server.measures.keys() & state.gpus.keys():
-            size = state.gpus[name].held.get(model.mark, SIGNIFICANT_BYTES)
-            state.gpus[name].expect_release(size, model.server.measures[name], state.now)
-    model.listed, model.spilled = None, False
+def _see_absent(state: State, model: ModelRecord) -> None:
     if model.eviction:
+        model.listed = None
         model.eviction.delisted_at = model.eviction.delisted_at or state.now
-    elif model.reservation:
-        model.phase, model.loading_since = "loading", model.loading_since or state.now
-    else:
-        model.phase, model.loading_since = "stopped" if model.stopped else "gone", None
-
-
-def _has_come_back(state: State, model: ModelRecord, eviction: Eviction, listed: Listed) -> bool:
-    """It may have gone and been loaded again between two lists, or a request may have called its unload off."""
-    if listed.busy:
-        eviction.busy_at = state.now
-    if eviction.delisted_at is not None:
-        return True
-    if (
-        eviction.answered_at is None
-        or model.server.answered_at < max(eviction.answered_at, eviction.busy_at) + BACK_AFTER_S
-    ):
-        return False
-    was = eviction.before
-    is_new = (listed.activity, listed.port, listed.pid) != (was.activity, was.port, was.pid) or listed.loads > was.loads
-    return is_new or listed.loading or bool(eviction.account and eviction.account.was_let_go)
-
-
-def _leave(state: State, model: ModelRecord, eviction: Eviction, *, came_back: bool = False) -> None:
-    receipt = receipts.close_eviction(state, model, eviction, came_back=came_back)
-    model.eviction, model.failures, model.left_alone = None, 0, None
-    state.leaving.pop(model.key)
-    if came_back and eviction.delisted_at is None and receipt.outcome != "freed":  # so there was no load
-        model.phase, model.stopped, model.returns = "resident", None, min(model.returns + 1, MOST_RETURNS)
-        model.last_used = model.loaded_at = state.now
-        model.baselines_taken.update(state.gpus)
         return
-    model.phase, model.listed = "stopped" if model.stopped else "gone", None
-    if model.stopped and receipt.gpu and receipt.freed_bytes:
-        model.stopped = structs.replace(model.stopped, bytes=model.stopped.bytes | {receipt.gpu: receipt.freed_bytes})
-    if model.stopped and receipt.outcome == "no_effect" and receipt.freed_bytes is not None and not came_back:
-        model.obstacle = eviction.before.if_nothing_is_freed
-        if model.obstacle:
-            state.log("warning", "it freed nothing, and is woken again", server=model.traits.name, cause=model.obstacle)
+    if model.listed and model.server.up:
+        _see_departure(state, model, model.listed)
+    is_requested = model.usage.requests > 0 and model.server.answered_at > model.usage.last_used
+    if is_requested and not model.attempt and model.server.up is not False and _loads_on_request(model):
+        attempts.notice_reload(state, model)
+    model.listed = None
+    model.copy.counted = {}
+    model.loading_since = None
+    if model.attempt:
+        model.advance("seen_loading")
+    else:
+        model.advance("seen_absent")
+        model.usage.turn_from = None
 
 
-def _stay(state: State, model: ModelRecord, eviction: Eviction, problem: str) -> None:
-    receipts.close_eviction(state, model, eviction, problem=problem)
-    state.leaving.pop(model.key)
-    retry_s = min(FIRST_RETRY_S * 2 ** min(model.failures, 8), LAST_RETRY_S)
-    model.left_alone, model.failures = (state.now + retry_s, Reason("its last unload failed")), model.failures + 1
-    model.eviction, model.evicted_under, model.loaded_at = None, {}, max(model.loaded_at, model.evicted_at)
-    model.baselines_taken.update(state.gpus)
-    model.phase = "resident" if model.listed else "stopped" if model.stopped else "gone"
+def _loads_on_request(model: ModelRecord) -> bool:
+    """A model whose load has already been given up, or has failed, gets no room again for the same requests."""
+    if model.traits.needs_restore or model.traits.queues_jobs:
+        return False
+    return model.listed is not None or model.attempt_ended_at == NEVER
 
 
-def _to_restore(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Stopped:
-    sizes = {name: size or 0 for name, size in model.place.gpus.items() if name in state.gpus}
-    sizes |= {gpu.id: model.place.bytes_on(gpu.id) or 0} if gpu else {}
-    spare = {}
-    for each in (state.gpus[name] for name in sizes):
-        gave_way = (
-            max(0, each.baselines.taken(each.measure)) if isinstance(demand.kind, PressureDemand) and each is gpu else 0
-        )
-        wander = min(gave_way // 2, SIGNIFICANT_BYTES) if gave_way else SIGNIFICANT_BYTES  # a desktop's
-        spare[each.id] = (each.measure.available or 0) + gave_way - wander
-    on_request = model.traits.gated and isinstance(demand.kind, UnloadDemand)
-    return Stopped(model.traits.name, model.name, sizes, model.traits.address, spare, on_request)
+def _see_departure(state: State, model: ModelRecord, listed: Listed) -> None:
+    """Expects the memory of a model that has gone by itself."""
+    server = model.server
+    for gpu in state.gpus_named(model.place.gpus.keys() & server.measures.keys()):
+        size = holdings.held_by(model, gpu) or SIGNIFICANT_BYTES
+        gpu.expect_release(size, server.measures[gpu.id], state.now)
+    has_expired = model.usage.keep_alive_s == 0 or (listed.expires_at is not None and listed.expires_at <= state.now)
+    if not has_expired and not listed.loading:
+        server.dropped_at[model.name] = state.now
 
 
 def _holds_memory(state: State, server: ServerRecord, listed: Listed) -> bool:
     if not listed.doubtful:
         return True
-    processes = state.ownership.served.get(server.traits.address, [])
-    sizes = [held_bytes(each, state.cards[gpu]) or 0 for each in processes for gpu in each.held if gpu in state.cards]
+    sizes = []
+    for process in state.ownership.served.get(server.traits.address, []):
+        sizes += [held_bytes(process, state.cards[gpu]) or 0 for gpu in process.held if gpu in state.cards]
     return sum(sizes) >= CONTEXT_BYTES if sizes else listed.loads > 0
 
 
 def _loading_until_filled(state: State, model: ModelRecord, listed: Listed, is_first: bool) -> Listed:
-    """A `command` server's test may be true before it has taken any memory."""
+    """A `command` server's test may be true before the server has taken any memory."""
     if not model.traits.lists_early or is_first or (model.listed and not model.listed.loading):
         return listed
-    its_gpus = (gpu for gpu in state.gpus.values() if gpu.id in (model.traits.gpus or state.gpus))
+    gpus = state.gpus_named(model.traits.gpus or state.gpus)
     is_overdue = state.now - (model.loading_since or state.now) >= LONGEST_FILL_S
-    has_filled = is_overdue or any(gpu.has_filled for gpu in its_gpus)
-    return listed if has_filled else structs.replace(listed, loading=True, loads=0)
+    if is_overdue or any(gpu.has_filled for gpu in gpus):
+        return listed
+    return structs.replace(listed, loading=True, loads=0)
 
 
 def _possible_gpus(state: State, model: ModelRecord) -> list[GpuTracker]:
-    """A model whose GPU is still open may be on any."""
-    if model.place.on_cpu:
-        return [gpu for gpu in state.gpus.values() if gpu.measure.limit == "host"]
-    is_open = not model.place.gpus and model.listed and model.listed.device == "gpu"
-    return [state.gpus[name] for name in (state.gpus if is_open else model.place.gpus) if name in state.gpus]
+    """A model whose GPU is not known yet may be on any."""
+    if model.place.gpus or model.place.on_cpu:
+        return state.gpus_of(model)
+    return list(state.gpus.values()) if model.listed and model.listed.device == "gpu" else []

@@ -1,4 +1,6 @@
-"""Opens an eviction, follows its account, and writes its one receipt."""
+"""Opens an eviction's account, feeds it, and writes the eviction's one receipt."""
+
+from collections.abc import Iterator
 
 from msgspec import structs
 
@@ -7,7 +9,8 @@ from vrammon.policy.actions import Emit, Progress
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models.rules import FRUITLESS
 from vrammon.policy.state.accounts import Account
-from vrammon.policy.state.records import Demand, Eviction, ModelRecord
+from vrammon.policy.state.demand import Demand
+from vrammon.policy.state.model import Eviction, ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.demands import PressureDemand
 from vrammon.values.reports import Event, Outcome
@@ -18,42 +21,49 @@ LOGGED = ("gpu", "server", "model", "outcome", "expected_bytes", "freed_bytes", 
 
 def open_eviction(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Eviction:
     assert model.listed
-    draft, account, gpus = _draft(state, model, gpu, demand), None, set(model.place.gpus) & state.gpus.keys()
+    draft = _draft(state, model, gpu, demand)
+    gpus = set(model.place.gpus) & state.gpus.keys()
+    account = None
     if gpu:
-        # Unified GPUs share the host's RAM, so one eviction may relieve them all.
-        gpus |= {
-            gpu.id,
-            *(each.id for each in state.gpus.values() if each.measure.card.unified and gpu.measure.card.unified),
-        }
-        most = max(gpu.held.get(model.mark, 0), state.most_held([model], gpu))
-        if isinstance(demand.kind, PressureDemand) and model.mark not in gpu.held and gpu.baselines.current:
-            most = min(most, gpu.measure.pool - gpu.baselines.current.available)  # the growth since was another's
-        account = Account(model.place, gpu.measure, most or gpu.measure.pool, state.by_pid(gpu))
+        gpus.add(gpu.id)
+        if gpu.measure.card.unified:
+            # Unified GPUs share the host's RAM, so one eviction may relieve them all.
+            gpus.update(each.id for each in state.gpus.values() if each.measure.card.unified)
+        account = Account(model.place, gpu.measure, _most_it_can_free(state, model, gpu, demand), state.by_pid(gpu))
         gpu.expect_pooling(gpu.measure)
     state.log("info", "evicting", gpu=draft.gpu, server=draft.server, model=draft.model, reason=draft.reason)
     state.do(Progress(demand.ticket, f"Unloading {described(model, gpu)}"))
     demand.outcomes[model.key] = None
+    demand.evicted.append(model.name)
     return Eviction(demand, draft, demand.because, state.now, gpus, account, model.listed)
 
 
 def rehearse(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> None:
+    """Writes the receipt of an eviction that a dry run leaves out."""
     draft = _draft(state, model, gpu, demand)
-    words = f"Would have unloaded {_sized(model, draft.expected_bytes)} because {demand.because}"
-    _record(state, structs.replace(draft, outcome="dry_run", message=f"{words}, but this is a dry run"))
+    sized = _sized(model.name, draft.expected_bytes)
+    message = f"Would have unloaded {sized} because {demand.because}, but this is a dry run"
+    _record(state, structs.replace(draft, outcome="dry_run", message=message))
+
+
+def record_unconfirmed(state: State, draft: Event, why: str) -> None:
+    """Writes the receipt of an unload whose effect nobody saw."""
+    message = f"Asked {draft.server} to unload {draft.model}, but {why}, so the effect is unknown"
+    _record(state, structs.replace(draft, outcome="no_effect", reason=f"{draft.reason}; {why}", message=message))
 
 
 def see_reading(state: State) -> None:
-    for eviction in filter(None, (model.eviction for model in state.leaving.values())):
-        if eviction.account and (gpu := state.gpus.get(eviction.receipt.gpu)):
-            eviction.account.see_reading(gpu.measure)
-            if gpu.pool and (freed := eviction.account.freed or 0) != eviction.pooled:
-                gpu.pool.size, eviction.pooled = gpu.pool.size + freed - eviction.pooled, freed
+    for eviction, account, gpu in _open_accounts(state):
+        account.see_reading(gpu.measure)
+        if gpu.pool:
+            freed = account.freed or 0
+            gpu.pool.size += freed - eviction.pooled
+            eviction.pooled = freed
 
 
 def see_processes(state: State) -> None:
-    for eviction in filter(None, (model.eviction for model in state.leaving.values())):
-        if eviction.account and (gpu := state.gpus.get(eviction.receipt.gpu)):
-            eviction.account.see_processes(state.by_pid(gpu), state.scanned_at)
+    for _, account, gpu in _open_accounts(state):
+        account.see_processes(state.by_pid(gpu), state.scanned_at)
 
 
 def is_complete(state: State, eviction: Eviction) -> bool:
@@ -62,6 +72,7 @@ def is_complete(state: State, eviction: Eviction) -> bool:
 
 
 def count(state: State, eviction: Eviction, *, fruitful: bool) -> None:
+    """Counts the eviction on its GPU, which stops evicting after too many that free nothing."""
     gpu = state.gpus.get(eviction.receipt.gpu)
     if gpu and gpu.count_eviction(fruitful=fruitful):
         gpu.told.reasons.add(FRUITLESS)
@@ -71,39 +82,25 @@ def count(state: State, eviction: Eviction, *, fruitful: bool) -> None:
 def close_eviction(
     state: State, model: ModelRecord, eviction: Eviction, *, problem: str | None = None, came_back: bool = False
 ) -> Event:
-    account, draft, asked = eviction.account, eviction.receipt, f"because {eviction.because}"
-    freed = None if problem or account is None else account.freed
-    outcome: Outcome = "failed" if problem else "freed" if account is None or account.had_effect else "no_effect"
-    if outcome == "freed":
-        message, progress = (
-            f"Unloaded {_sized(model, freed)} {asked}",
-            f"freed {size_text(freed)}" if freed else "has gone",
-        )
-    elif problem:
-        message, progress = (
-            f"Could not unload {model.name}, which was to go {asked}: {problem}",
-            f"did not go: {problem}",
-        )
+    """Writes the receipt. `problem` is why the model is still loaded."""
+    account = eviction.account
+    if problem:
+        receipt = _failed(model, eviction, problem)
+        progress = f"did not go: {problem}"
+    elif account is None or account.had_effect:
+        receipt = _freed(model, eviction, account.freed if account else None)
+        progress = f"freed {size_text(receipt.freed_bytes)}" if receipt.freed_bytes else "has gone"
     else:
-        blind = "the GPU could not be read afterwards" if freed is None else None
-        problem = "it was back at once" if came_back else blind
-        message, progress = (
-            f"Unloaded {model.name} {asked}, but {problem or 'that freed nothing'}",
-            f"freed {size_text(freed)}",
-        )
-    receipt = structs.replace(
-        draft,
-        event="eviction_failed" if outcome == "failed" else "evicted",
-        outcome=outcome,
-        freed_bytes=freed,
-        reason=f"{draft.reason}; {problem}" if problem else draft.reason,
-        message=message,
-    )
+        receipt = _without_effect(model, eviction, account.freed, came_back=came_back)
+        progress = f"freed {size_text(account.freed)}"
     _record(state, receipt)
     state.do(Progress(eviction.demand.ticket, f"{model.name} {progress}"))
-    eviction.demand.outcomes[model.key] = "back" if came_back and outcome != "freed" else outcome
-    if outcome == "freed" or (outcome == "no_effect" and not came_back and not eviction.overdue):
-        count(state, eviction, fruitful=outcome == "freed")
+
+    was_freed = receipt.outcome == "freed"
+    eviction.demand.outcomes[model.key] = "back" if came_back and not was_freed else receipt.outcome
+    # One that was overdue has been counted already.
+    if was_freed or (receipt.outcome == "no_effect" and not came_back and not eviction.overdue):
+        count(state, eviction, fruitful=was_freed)
     return receipt
 
 
@@ -112,8 +109,57 @@ def described(model: ModelRecord, gpu: GpuTracker | None) -> str:
     return f"{model.name} from {model.traits.name} ({'size unknown' if size is None else size_text(size)})"
 
 
-def _sized(model: ModelRecord, size: int | None) -> str:
-    return f"{model.name} ({size_text(size)})" if size else model.name
+def _most_it_can_free(state: State, model: ModelRecord, gpu: GpuTracker, demand: Demand) -> int:
+    most = max(gpu.held.get(model.mark, 0), state.most_held([model], gpu))
+    if isinstance(demand.kind, PressureDemand) and model.mark not in gpu.held and gpu.baselines.current:
+        # What has been taken since the baseline is another program's.
+        most = min(most, gpu.measure.pool - gpu.baselines.current.available)
+    return most or gpu.measure.pool
+
+
+def _open_accounts(state: State) -> Iterator[tuple[Eviction, Account, GpuTracker]]:
+    for model in state.leaving.values():
+        eviction = model.eviction
+        if eviction and eviction.account and (gpu := state.gpus.get(eviction.receipt.gpu)):
+            yield eviction, eviction.account, gpu
+
+
+def _freed(model: ModelRecord, eviction: Eviction, freed: int | None) -> Event:
+    message = f"Unloaded {_sized(model.name, freed)} because {eviction.because}"
+    return _receipt(eviction, "freed", message, freed)
+
+
+def _without_effect(model: ModelRecord, eviction: Eviction, freed: int | None, *, came_back: bool) -> Event:
+    problem = None
+    if came_back:
+        problem = "it was back at once"
+    elif freed is None:
+        problem = "the GPU could not be read afterwards"
+    message = f"Unloaded {model.name} because {eviction.because}, but {problem or 'that freed nothing'}"
+    return _receipt(eviction, "no_effect", message, freed, problem)
+
+
+def _failed(model: ModelRecord, eviction: Eviction, problem: str) -> Event:
+    message = f"Could not unload {model.name}, which was to go because {eviction.because}: {problem}"
+    return _receipt(eviction, "failed", message, None, problem)
+
+
+def _receipt(
+    eviction: Eviction, outcome: Outcome, message: str, freed: int | None, problem: str | None = None
+) -> Event:
+    draft = eviction.receipt
+    return structs.replace(
+        draft,
+        event="eviction_failed" if outcome == "failed" else "evicted",
+        outcome=outcome,
+        freed_bytes=freed,
+        reason=f"{draft.reason}; {problem}" if problem else draft.reason,
+        message=message,
+    )
+
+
+def _sized(name: str, size: int | None) -> str:
+    return f"{name} ({size_text(size)})" if size else name
 
 
 def _draft(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Demand) -> Event:

@@ -181,9 +181,14 @@ def _place(
         return Place(server, model.name, {}, model.device == "cpu", model.size, pids)
     measured, servers_gpus = _bytes_by_gpu(own, cards), _bytes_by_gpu(shared, cards)
     if told := server.gpus or model.gpus:
-        gpus = [gpu for gpu in told if gpu in measured] or [gpu for gpu in told if gpu in cards]
-    elif measured or servers_gpus:
-        gpus = list(measured or (servers_gpus if len(servers_gpus) == 1 else ()))
+        seen_on = measured or model.landed_on
+        gpus = [gpu for gpu in told if gpu in seen_on] or [gpu for gpu in told if gpu in cards]
+    elif measured:
+        gpus = list(measured)
+    elif landed := [gpu for gpu in model.landed_on if gpu in cards]:
+        gpus = landed
+    elif servers_gpus:
+        gpus = list(servers_gpus) if len(servers_gpus) == 1 else []
     else:
         gpus = obvious_gpu(cards.values())
     reported = model.size if len(gpus) == 1 else None

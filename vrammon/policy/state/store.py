@@ -8,44 +8,63 @@ from msgspec import structs
 from vrammon.policy.actions import Action, Log
 from vrammon.policy.gpus.baselines import Holdings
 from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.demand import NEVER, Demand, KeptPlace
+from vrammon.policy.state.model import NO_RULE, ModelRecord, RunningRequest, ServerRecord
 from vrammon.policy.state.ownership import Ownership, Place, join, obvious_gpu
-from vrammon.policy.state.records import NEVER, NO_RULE, Demand, ModelRecord, ServerRecord
 from vrammon.settings import Settings
 from vrammon.settings.entries import ModelRule
 from vrammon.values.hardware import Card, Process
-from vrammon.values.models import Key
+from vrammon.values.models import Key, Listed
 from vrammon.values.names import Patterns
+from vrammon.values.reports import Event
 from vrammon.values.saved import Reservation, Saved, Size, Stopped
 
 
 class State:
     def __init__(self, now: float) -> None:
-        self.now = self.started_at = now
-        self.read_at = self.wake_at = self.scanned_at = self.scan_seen_at = self.scan_asked_at = NEVER
+        self.now = now
+        self.started_at = now
         self.to_unix_time = 0.0
         self.settings = Settings()
-        self.actions: list[Action] = []
+        self.actions: list[Action] = []  # Those of the step that is running.
 
-        self.cards: dict[str, Card] = {}  # ignored and lost ones too
+        # The machine.
+        self.cards: dict[str, Card] = {}  # Ignored and lost ones too.
         self.gpus: dict[str, GpuTracker] = {}
-        self.servers: dict[str, ServerRecord] = {}  # by address
+        self.servers: dict[str, ServerRecord] = {}  # By address.
         self.processes: tuple[Process, ...] | None = None
-        self.processes_as_read: tuple[Process, ...] = ()  # the last scan before the last reading
         self.ownership = Ownership()
+        self.read_at = NEVER
+        self.wake_at = NEVER
+        self.scanned_at = NEVER  # When the last scan began.
+        self.scan_seen_at = NEVER  # When it ended.
+        self.scan_asked_at = NEVER
 
-        self.demands: dict[int, Demand] = {}  # oldest first
-        self.in_flight: dict[int, Demand] = {}
-        self.own_tickets = 0
-        self.leaving: dict[Key, ModelRecord] = {}
-        self.reservations: dict[str, Reservation] = {}  # oldest first
-        self.loads: dict[str, ModelRecord] = {}  # by their reservations
-        self.sizes: dict[tuple[str, str, str], Size] = {}
+        # What is waiting, and what is under way.
+        self.demands: dict[int, Demand] = {}  # By ticket.
+        self.kept_places: dict[tuple[str, str, str | None], KeptPlace] = {}  # By server, model and client.
+        self.running: dict[int, RunningRequest] = {}  # By ticket.
+        self.loading: dict[Key, ModelRecord] = {}  # The models that have a `LoadAttempt`.
+        self.leaving: dict[Key, ModelRecord] = {}  # The models that have an `Eviction`.
+        self.reservations: dict[str, Reservation] = {}  # Those of launches, oldest first.
+        self.serial = 0  # Numbers the daemon's own demands, and the reservations.
+        self.busy_at = now  # When anything was last waiting or under way.
+        self.room_made_at = NEVER  # When `make-room` last cleared a GPU, for a program that vrammon cannot follow.
+
+        # What the user has said.
         self.paused_until: float | None = None
         self.pins: dict[str, float | None] = {}
-        self.rules, self.pin_patterns = Patterns(), Patterns()
-        self.unresumed: Saved | None = None  # its baselines wait until every server has been heard
-        self.unclaimed: list[Stopped] = []  # of servers that are not configured now
+        self.kept_cold: frozenset[Key] = frozenset()  # Warm models that were unloaded by hand.
+        self.rules = Patterns()
+        self.pin_patterns = Patterns()
+
+        # What outlasts a restart.
+        self.sizes: dict[tuple[str, str, str], Size] = {}  # By server, model and variant, the latest last.
+        self.unresumed: Saved | None = None  # Its baselines wait until every server has been heard.
+        self.unclaimed: list[Stopped] = []  # Stopped models of servers that are not configured now.
+        self.unconfirmed: tuple[Event, ...] = ()  # The receipts that were open when the last daemon was killed.
         self.saved: Saved | None = None
+        self.saved_evictions: set[Key] = set()
         self.told_of_no_gpu = False
 
     @property
@@ -59,56 +78,76 @@ class State:
         self.do(Log(severity, text, fields))
 
     def models(self) -> Iterator[ModelRecord]:
-        return (model for server in self.servers.values() for model in server.models.values())
+        for server in self.servers.values():
+            yield from server.models.values()
 
     def answering(self) -> list[str]:
+        """Returns the addresses of the servers that are up."""
         return [address for address, server in self.servers.items() if server.up]
 
     def model(self, key: Key) -> ModelRecord | None:
-        return self.servers[key[0]].models.get(key) if key[0] in self.servers else None
+        server = self.servers.get(key[0])
+        return server.models.get(key) if server else None
 
     def record_for(self, server: ServerRecord, name: str) -> ModelRecord:
+        """Returns the model's record, and makes one if there is none."""
         key = server.traits.key(name)
         if key not in server.models:
-            server.models[key] = ModelRecord(server, key, name, Place(server.traits, name, {}))
+            place = Place(server.traits, name, {})
+            server.models[key] = ModelRecord(server, key, name, place, rule=self.rule_for([name]))
         return server.models[key]
 
     def models_in(self, gpu: GpuTracker) -> list[ModelRecord]:
-        """Those that are listed, by a server that answers."""
+        """Returns the models in this GPU's memory whose servers answer."""
         return [self.servers[place.key[0]].models[place.key] for place in self.ownership.in_memory_of(gpu.measure)]
 
+    def gpus_of(self, model: ModelRecord) -> list[GpuTracker]:
+        """Returns the GPUs in whose memory the model is, or last was."""
+        if model.place.on_cpu:
+            return [gpu for gpu in self.gpus.values() if gpu.measure.limit == "host"]
+        return self.gpus_named(model.place.gpus)
+
+    def gpus_named(self, names: Iterable[str]) -> list[GpuTracker]:
+        return [self.gpus[name] for name in names if name in self.gpus]
+
     def unplaced(self) -> list[ModelRecord]:
+        """Returns the listed models that are on no GPU that is watched."""
         placed = {place.key for gpu in self.gpus.values() for place in self.ownership.in_memory_of(gpu.measure)}
         return [self.servers[key[0]].models[key] for key in self.ownership.places if key not in placed]
 
     def most_held(self, models: Iterable[ModelRecord], gpu: GpuTracker) -> int:
-        places = [_as_the_counters_show_it(model, gpu) for model in models]
-        has_unsized = any(place.bytes_on(gpu.id) is None for place in places)
-        unowned = self.ownership.holders_of(gpu.measure)[1] if has_unsized else None
+        """Returns the most that these models can hold. One of unknown size may hold whatever nobody else owns."""
+        places = [model.place for model in models]
+        unowned = None
+        if any(place.bytes_on(gpu.id) is None for place in places):
+            _, unowned = self.ownership.holders_of(gpu.measure)
         return self.ownership.bytes_of(places, gpu.measure, unowned)
 
     def home_of(self, server: ServerRecord) -> list[GpuTracker]:
-        """Where a model of this server would load, as far as that can be told."""
+        """Returns the GPUs on which a model of this server may load, as far as that can be told."""
+        if names := server.traits.gpus or obvious_gpu(self.cards.values()):
+            return self.gpus_named(names)
+        if server.traits.gpu_choice != "fixed":
+            discrete = [card.id for card in self.cards.values() if not card.unified and not card.withheld]
+            return self.gpus_named(name for name in discrete if name not in server.skipped_gpus)
         processes = self.ownership.served.get(server.traits.address, [])
-        in_use = sorted({gpu for process in processes for gpu in process.held})
-        names = server.traits.gpus or obvious_gpu(self.cards.values()) or in_use
-        return [self.gpus[name] for name in names if name in self.gpus]
+        return self.gpus_named(sorted({gpu for process in processes for gpu in process.held}))
 
     def rule_for(self, names: Iterable[str]) -> ModelRule:
-        place = self.rules.first(names)
-        return NO_RULE if place is None else self.settings.models[place]
+        index = self.rules.first(names)
+        return NO_RULE if index is None else self.settings.models[index]
 
     def by_pid(self, gpu: GpuTracker) -> dict[int, int]:
-        """Both pools, because on a discrete card a process's own spill is its own growth."""
-        held = ((process.pid, process.held.get(gpu.id)) for process in self.processes or ())
-        return {pid: (each.vram or 0) + each.gtt for pid, each in held if each}
+        """Returns what each process holds in both pools, since on a discrete card its own spill is its own growth."""
+        sizes = {}
+        for process in self.processes or ():
+            if held := process.held.get(gpu.id):
+                sizes[process.pid] = (held.vram or 0) + held.gtt
+        return sizes
 
     def join(self) -> None:
-        """After any change of the cards, the lists or the processes."""
-        lists = [
-            (server.traits, [model.listed for model in server.models.values() if model.listed and server.up])
-            for server in self.servers.values()
-        ]
+        """Works out anew who holds what, after any change of the cards, the lists or the processes."""
+        lists = [(server.traits, _listed_models(server)) for server in self.servers.values()]
         self.ownership = join(lists, self.processes or (), self.cards)
         for key, place in self.ownership.places.items():
             self.servers[key[0]].models[key].place = place
@@ -117,18 +156,32 @@ class State:
             for name, held in process.held.items():
                 by_gpu.setdefault(name, {})[f"pid {process.pid}"] = (held.vram or 0) + held.gtt
         for gpu in self.gpus.values():
-            gpu.held = by_gpu.get(gpu.id, {})
-            for model in self.models_in(gpu):
-                measured = sum(gpu.held.get(f"pid {pid}", 0) for pid in model.place.pids)
-                if size := measured or model.place.bytes_on(gpu.id):
-                    gpu.held[model.mark] = size
-            marks = [model.mark for model in self.models_in(gpu) if model.mark in gpu.held and model.phase != "loading"]
-            gpu.baselines.see_holdings(gpu.measure, gpu.held, marks, self.scanned_at)
+            self._set_holdings(gpu, by_gpu.get(gpu.id, {}))
+
+    def _set_holdings(self, gpu: GpuTracker, by_process: Holdings) -> None:
+        gpu.held = by_process
+        loaded = []
+        for model in self.models_in(gpu):
+            measured = sum(gpu.held.get(f"pid {pid}", 0) for pid in model.place.pids)
+            if size := measured or model.place.bytes_on(gpu.id):
+                gpu.held[model.mark] = size
+                if model.phase != "loading":
+                    loaded.append(model.mark)
+        gpu.baselines.see_holdings(gpu.measure, gpu.held, loaded, self.scanned_at)
 
 
-def _as_the_counters_show_it(model: ModelRecord, gpu: GpuTracker) -> Place:
-    """A scan may show that a leaving model has let go before the counters do. Those bytes are still on their way."""
-    place, account = model.place, model.account_on(gpu.id)
-    if not account or not account.expected:
-        return place
-    return structs.replace(place, gpus=place.gpus | {gpu.id: max(place.gpus.get(gpu.id) or 0, account.yet_to_come)})
+def _listed_models(server: ServerRecord) -> list[Listed]:
+    """Returns the server's models, each with what its load has shown beyond the list."""
+    if not server.up:
+        return []
+    models = []
+    for model in server.models.values():
+        listed = model.listed
+        if listed is None:
+            continue
+        # Ollama lists what it has budgeted, which can be far more than it holds.
+        counted = sum(model.copy.counted.values())
+        if listed.size and 0 < counted < listed.size and not server.traits.queues_jobs:
+            listed = structs.replace(listed, size=counted)
+        models.append(structs.replace(listed, landed_on=model.copy.gpus))
+    return models

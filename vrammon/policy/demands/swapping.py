@@ -1,0 +1,87 @@
+"""Which of the models in a load's way its server drops by itself, and which the gate must evict."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vrammon.policy.gpus.baselines import STEP_BYTES
+from vrammon.policy.models import rules
+from vrammon.policy.room import victims
+from vrammon.policy.room.fitting import Fit
+from vrammon.policy.state.demand import Demand
+from vrammon.policy.state.model import ModelRecord
+from vrammon.policy.state.store import State
+from vrammon.values.demands import GateRequest
+
+
+class Swap(NamedTuple):
+    dropped: list[ModelRecord]  # Their server unloads them.
+    evicted: list[ModelRecord]  # The gate unloads them.
+
+    @property
+    def outgoing(self) -> list[ModelRecord]:
+        return [*self.evicted, *self.dropped]
+
+
+def expect(state: State, demand: Demand, fit: Fit) -> Swap:
+    """Returns the models that must leave for this load however much room there is."""
+    server = fit.model.server
+    replaced = server.find(fit.load.replaces) if fit.load.replaces else None
+    dropped = [replaced] if replaced and replaced is not fit.model and _takes_a_place(replaced) else []
+    others = [model for model in server.models.values() if _takes_a_place(model) and model not in (fit.model, replaced)]
+    excess = 0 if fit.load.max_models is None else len(others) + 1 - fit.load.max_models
+    if excess <= 0:
+        return _as_learnt(state, demand, Swap(dropped, []))
+
+    # The server knows no pins or priorities, so the gate unloads first if the user would choose otherwise.
+    by_server = sorted(others, key=lambda model: model.usage.last_used)[:excess]
+    movable = [model for model in others if _may_be_evicted(state, demand, model)]
+    by_user = sorted(movable, key=lambda model: rules.eviction_order(model, None))[:excess]
+    if len(by_user) == excess and set(by_user) != set(by_server):
+        return _as_learnt(state, demand, Swap(dropped, by_user))
+    return _as_learnt(state, demand, Swap([*dropped, *by_server], []))
+
+
+def divide(state: State, fit: Fit, swap: Swap, chosen: Sequence[ModelRecord]) -> Swap:
+    """Adds the victims that make the room, and leaves them to their server if it would choose as well."""
+    if chosen and _may_choose(state, fit, chosen):
+        return Swap([*swap.dropped, *chosen], swap.evicted)
+    return Swap(swap.dropped, [*swap.evicted, *chosen])
+
+
+def is_own(demand: Demand, model: ModelRecord) -> bool:
+    """Whether the model belongs to the server that the request is for, and that server swaps its own models."""
+    is_same_server = isinstance(demand.kind, GateRequest) and demand.kind.server == model.traits.address
+    if not is_same_server:
+        return False
+    if model.traits.drops == "count":
+        return bool(demand.load and (demand.load.max_models == 1 or demand.load.replaces == model.name))
+    return model.traits.drops != "never"
+
+
+def _takes_a_place(model: ModelRecord) -> bool:
+    return model.phase in ("loading", "resident")
+
+
+def _may_be_evicted(state: State, demand: Demand, model: ModelRecord) -> bool:
+    reason = victims.why_it_stays(state, demand, model)
+    return reason is None or reason.passing
+
+
+def _as_learnt(state: State, demand: Demand, swap: Swap) -> Swap:
+    """The gate does the unloading for a server that has once failed to drop its models."""
+    evicted = [model for model in swap.dropped if model.server.keeps_models and _may_be_evicted(state, demand, model)]
+    return Swap([model for model in swap.dropped if model not in evicted], [*swap.evicted, *evicted])
+
+
+def _may_choose(state: State, fit: Fit, chosen: Sequence[ModelRecord]) -> bool:
+    server = fit.model.server
+    if server.traits.drops != "memory" or server.keeps_models:
+        return False
+    if any(model.server is not server or model.eviction or model.copy.hangs for model in chosen):
+        return False
+    # The server sees free memory, and not what has been promised to others.
+    if any(books.free - books.grantable > STEP_BYTES for books in fit.ledgers):
+        return False
+    own = [model for model in server.models.values() if model.listed and model is not fit.model]
+    is_ranked = len({model.rule.priority for model in own}) > 1 or any(rules.is_pinned(state, model) for model in own)
+    return not is_ranked

@@ -1,0 +1,49 @@
+"""What each model holds on a GPU, by the best source that there is."""
+
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.model import ModelRecord
+from vrammon.policy.state.store import State
+
+
+def models_on(state: State, gpu: GpuTracker) -> list[ModelRecord]:
+    """Returns the models that hold this GPU's memory or are promised some, even if their servers do not answer."""
+    models = []
+    for model in state.models():
+        is_promised = model.attempt is not None and gpu.id in model.attempt.promise.bytes
+        if is_promised or _is_present(model, gpu):
+            models.append(model)
+    return models
+
+
+def held_by(model: ModelRecord, gpu: GpuTracker) -> int:
+    """Returns the bytes that the model is known to hold now."""
+    if not _is_present(model, gpu):
+        return 0
+    size = model.place.bytes_on(gpu.id) or 0
+    if not model.place.pids:
+        size = max(size, model.copy.counted.get(gpu.id, 0))
+    if account := model.account_on(gpu.id):
+        # Of a model that is leaving, only the counters have news. A scan may show that it has let go before they do.
+        expected = max(account.expected or 0, model.copy.counted.get(gpu.id, 0))
+        return max(0, expected - account.fall)
+    return size
+
+
+def is_sized(model: ModelRecord, gpu: GpuTracker) -> bool:
+    """Whether anything tells how much the model holds."""
+    return model.place.bytes_on(gpu.id) is not None or gpu.id in model.copy.counted
+
+
+def is_measured(model: ModelRecord, gpu: GpuTracker) -> bool:
+    """Whether its size is close to what would come back if it were unloaded."""
+    if model.place.pids or gpu.id in model.copy.counted:
+        return True
+    return is_sized(model, gpu) and not model.traits.lists_weights
+
+
+def _is_present(model: ModelRecord, gpu: GpuTracker) -> bool:
+    if not model.listed and not model.eviction:
+        return False
+    if model.place.on_cpu:
+        return gpu.measure.limit == "host"
+    return gpu.id in model.place.gpus
