@@ -10,7 +10,7 @@ thresholds:
 
 eviction:
   dry_run: false # true: decide and report, but unload nothing
-  min_idle: 10s
+  max_wait: 4m # how long a request waits at a gate
 
 # With no servers, vrammon only watches. `vrammon setup` adds those that it finds.
 # Clients that use a server's gate get room made before their model loads.

@@ -66,7 +66,7 @@ def night():
     world.launch(20, wait_s=10, who="train.py")
     world.run(20).server.answers = False
     world.run(60).cards = ()
-    return world.run(10).events
+    return [event for event in world.run(10).events if event.event != "loaded"]
 
 
 def keep(folder, events):

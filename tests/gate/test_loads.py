@@ -254,7 +254,7 @@ async def test_a_request_that_could_not_be_examined_is_not_cut_and_the_log_says_
     first = asyncio.create_task(rig.ask(server, "wanted"))
     await soon(lambda: server.running)
     second = asyncio.create_task(rig.ask(other, "wanted"))
-    await soon(lambda: [each for each in rig.gpu.waiting if "busy" in each.reason])
+    await soon(lambda: [each for each in rig.gpu.waiting if "finish its answer" in each.reason])
     server.may_answer.set()
     assert await asyncio.gather(first, second) == [200, 200] and "/props answered 503" in caplog.text
 

@@ -232,7 +232,8 @@ def test_sigterm_in_the_middle_of_an_eviction_leaves_a_receipt_and_remembers_the
     eventually(lambda: server.unloaded)
     assert daemon.stop() == 0
     (receipt,) = map(json.loads, (folder / "state/vrammon/history.jsonl").read_text().splitlines())
-    assert receipt["outcome"] == "failed" and "stopped before it could confirm" in receipt["reason"]
+    assert receipt["freed_bytes"] is None and "effect is unknown" in receipt["message"]
+    assert receipt["outcome"] == "no_effect" and "stopped before it could confirm" in receipt["reason"]
     assert product.start().wait_for("restored")["model"] == "model"
 
 

@@ -26,6 +26,7 @@ class Supervisor:
         self._opening = opening
         self._tickets = tickets
         self._faulted_at = float("-inf")
+        self._last_reading: list[events.PolicyEvent] = []  # Without it, a new policy would report no GPU.
         self._logged: set[tuple[type, str, int | None]] = set()
 
     def step(self, event: events.PolicyEvent, act: Callable[[Action], None]) -> None:
@@ -35,6 +36,8 @@ class Supervisor:
         except Exception as error:
             self._recover(error, act)
             raise PolicyFault from None
+        if isinstance(event, events.GpusRead):
+            self._last_reading = [event]
         for action in actions:
             act(action)
 
@@ -61,7 +64,7 @@ class Supervisor:
             self.release_waiting()
         self._faulted_at = now
         self.policy = Policy(now)
-        replayed = [event for ticket in self._tickets if (event := ticket.replay())]
+        replayed = self._last_reading + [event for ticket in self._tickets if (event := ticket.replay())]
         try:
             actions = [action for event in (*self._opening(), *replayed) for action in self.policy.step(event)]
         except Exception as again:

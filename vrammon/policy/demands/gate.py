@@ -118,6 +118,8 @@ def _plan_for_resident(state: State, demand: Demand, request: GateRequest, model
         return warming.finish(state, demand, request)
     if demand.retry and not demand.observation.count:
         return observe(state, demand, {model.traits.address})
+    if model.phase == "loading" and not model.attempt and model.server.answered_at < model.attempt_ended_at:
+        return observe(state, demand, {model.traits.address})  # Its load has failed since its server listed it.
     if not model.usage.requests and not model.attempt:
         if _may_have_gone(state, model) and not demand.observation.count:
             return observe(state, demand, {model.traits.address})

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from vrammon.policy.demands import plans, running, swapping
 from vrammon.policy.demands.plans import Evict, Plan, Victim
 from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
+from vrammon.policy.gpus.tracker import RELEASE_S
 from vrammon.policy.models import holdings, receipts, sizes
 from vrammon.policy.room import fitting, ledger, queue, victims
 from vrammon.policy.room.fitting import Fit
@@ -171,9 +172,21 @@ def _why_more_may_come(state: State, demand: Demand, fit: Fit, waiting: Queue) -
             if fit.need.bytes is None:
                 reason += "; its own size is unknown, so it needs the whole GPU (see models[].needs)"
             return Wait(reason, is_for_others=True)
+    if _may_be_in_flux(state, demand, fit):
+        return Wait()
     if server := _just_fallen_silent(state, fit):
         return Wait(f"Waiting for {server.traits.name} to answer", is_for_others=True)
     return None
+
+
+def _may_be_in_flux(state: State, demand: Demand, fit: Fit) -> bool:
+    """Whether what looks like another program's memory may be that of a load which was never listed, and has ended."""
+    gpus = [books.gpu for books in fit.ledgers]
+    has_moved = any(state.now - gpu.steady_since < RELEASE_S and gpu.unexplained for gpu in gpus)
+    if fit.need.bytes is None or not has_moved:
+        return False
+    demand.doubted_at = demand.doubted_at or state.now
+    return state.now - demand.doubted_at < RELEASE_S  # A game may never hold still.
 
 
 def _launches_on(state: State, books: Ledger) -> list[str]:

@@ -34,6 +34,8 @@ def admit(state: State, demand: Demand, model: ModelRecord, need: Need, promise:
         model.rule = state.rule_for((model.name, *load.aliases))
         model.usage.keep_alive_s = None
     model.advance("load_expected")
+    for other in state.demands.values():
+        other.outcomes.pop(model.key, None)  # It has come back with a grant, so they may evict it again.
     if model.traits.needs_restore and not model.listed:
         return restore.start_for(state, demand, model)
     return forward(state, demand, model)

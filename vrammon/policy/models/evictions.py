@@ -98,6 +98,9 @@ def abandon(state: State, model: ModelRecord, why: str) -> None:
     if eviction.delisted_at is not None and eviction.account and eviction.account.had_effect:
         _leave(state, model, eviction)
         return
+    if eviction.overdue and model.listed and not model.is_busy:
+        _stay(state, model, eviction, f"it was still loaded after {span_text(state.now - eviction.began_at)}")
+        return
     receipts.record_unconfirmed(state, eviction.receipt, why)
     eviction.demand.outcomes[model.key] = "no_effect"
     _close(state, model)

@@ -59,10 +59,11 @@ class Queue:
 def in_order(state: State) -> list[Demand]:
     """Returns the waiting demands: a job's own calls, then the highest priority, then the oldest."""
 
-    def rank(demand: Demand) -> tuple[bool, float, float]:
+    def rank(demand: Demand) -> tuple[bool, bool, float, float]:
         is_own_call = bool(lending_job(state, demand) or lending_launch(state, demand))
         priority = float("inf") if has_aged(state, demand) else rule_of(state, demand).priority
-        return not is_own_call, -priority, demand.since
+        # Whoever has begun to evict finishes first, or else its victim's own requests would take the room back.
+        return not is_own_call, not demand.outcomes, -priority, demand.since
 
     return sorted(state.demands.values(), key=rank)
 

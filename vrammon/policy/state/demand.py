@@ -70,6 +70,7 @@ class Demand:
     devices: tuple[Device, ...] = ()  # The devices that a launch has begun to clear.
     targets: list[Key] = field(default_factory=list)  # The models that an `UnloadDemand` names.
     examination: Examination | None = None
+    doubted_at: float | None = None  # When its load first seemed not to fit on a GPU whose counters were moving.
     retry: Retry | None = None
     awaits_restore: bool = False
 
