@@ -82,6 +82,20 @@ def test_a_failure_is_found_across_chunks_and_not_in_a_models_own_words(line, fa
     assert len(found) == failures
 
 
+async def test_a_request_that_loads_nothing_is_not_cut(rig, start):
+    swap = start(LlamaSwap, "busy")
+    other = start(Lemonade, wanted=16)
+    swap.may_answer.clear()
+    await rig.start(swap, other, eviction={"turn": 0})
+    running = asyncio.create_task(rig.ask(swap, {}, "/upstream/busy/report.json"))
+    await soon(lambda: swap.running)
+    held = asyncio.create_task(rig.ask(other, "wanted"))
+    await soon(lambda: rig.daemon.watcher.gates["lemonade"].waiting)
+    await rig.daemon.watcher.next_reading()
+    swap.may_answer.set()
+    assert (await running, await held, swap.unloaded) == (200, 200, ["busy"])
+
+
 async def test_an_sdk_load_gets_room_and_pings_pass_while_it_waits(rig, start):
     other = start(Lemonade, "answering")
     studio = start(LmStudio, wanted=16)
@@ -109,6 +123,24 @@ async def test_an_sdk_load_that_gets_no_turn_closes_the_socket_with_the_reason(r
         await socket.send_json(GET_OR_LOAD)
         closing = await socket.receive(timeout=30)
     assert (closing.data, closing.extra[:8], studio.failed) == (aiohttp.WSCloseCode.TRY_AGAIN_LATER, "vrammon:", [])
+
+
+async def test_a_socket_keeps_its_model_while_it_predicts_and_not_while_it_polls(rig, start, monkeypatch):
+    monkeypatch.setattr(socket_use, "QUIET_S", 2)
+    studio = start(LmStudio, "chat")
+    other = start(Lemonade, wanted=16)
+    predict = {"endpoint": "predict", "creationParameter": {"modelSpecifier": {"query": {"identifier": "chat"}}}}
+    await rig.start(studio, other, eviction={"turn": 0})
+    async with rig.session.ws_connect(f"{rig.gate(studio)}/llm") as socket:
+        await exchange(socket, predict)
+        held = asyncio.create_task(rig.ask(other, "wanted"))
+        for _ in range(15):
+            assert await exchange(socket, predict) == {"type": "channelSend"}
+            await asyncio.sleep(0.1)
+        while not held.done():
+            await exchange(socket, LIST_LOADED)
+            await asyncio.sleep(0.1)
+    assert (held.result(), studio.unloaded) == (200, ["chat"])
 
 
 async def test_a_quiet_socket_lets_vllm_sleep_and_its_next_message_wakes_it(rig, start):

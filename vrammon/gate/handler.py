@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -175,7 +175,7 @@ class RequestHandler:
         use = None
         if self.may_load:
             use = self._adapter.use_of(Call(self._request.method, self._path, self._request.query, {}))
-        with closing(SocketUse(self._adapter, self._path, use, self._wait_for_socket_turn)) as socket:
+        with closing(SocketUse(self._adapter, self._path, use, self._wait_for_socket_turn, self._activity)) as socket:
             if use and (refusal := await socket.take_turn(use)):
                 return self._refusal(503, refusal)
             self._admission.count()
@@ -186,9 +186,13 @@ class RequestHandler:
         """Waits as a request does. The metrics count a socket once, by its handshake."""
         headers = hosts.headers_for(self._adapter.settings, self._request)
         await self._shared.pacer.pace()
-        ticket = turn.enter_context(self._admission.demand(self._upstream.address, use))
+        ticket = turn.enter_context(await self._admission.demand(self._upstream.address, use, self._request))
         with self._upstream.examiner.for_request(use, headers) as examine:
             return await self._admission.wait_for_turn(ticket, examine)
+
+    def _activity(self) -> AbstractContextManager[object]:
+        """Keeps the model that the request reaches busy, or all of the server's if that cannot be told."""
+        return self._shared.waiting_room.watcher.activity(self._upstream.address, self._adapter.model_at(self._path))
 
     def _is_anyone_waiting(self) -> bool:
         """Whether a request at any gate, or a launch, is waiting for a GPU."""
@@ -201,8 +205,12 @@ class RequestHandler:
     async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
         """Forwards a request that loads nothing, and relays the reply."""
         self._admission.count()
-        async with await self._send(body) as reply:
-            return await forwarding.relay(self._request, reply)
+        with ExitStack() as until_answered:
+            if self._adapter.is_use(self._request.method, self._path):
+                until_answered.enter_context(self._activity())
+                until_answered.enter_context(self._stall_watch())
+            async with await self._send(body) as reply:
+                return await forwarding.relay(self._request, reply)
 
     def _stall_watch(self) -> StallWatch:
         return StallWatch(self._request, self._adapter.traits.name, self._is_anyone_waiting)

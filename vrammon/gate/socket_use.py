@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.values.models import Use
@@ -21,13 +21,16 @@ class SocketUse:
         path: str,
         use: Use | None,
         wait_for_turn: WaitForTurn,
+        activity: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        """`use` is what the socket's route loads, if anything."""
+        """`use` is what the socket's route loads, if anything. `activity` keeps its models busy."""
         self._adapter = adapter
         self._is_status_socket = adapter.is_status_socket(path)
         self._use = use
         self._wait_for_turn = wait_for_turn
+        self._activity = activity
         self._turns: dict[Use, ExitStack] = {}
+        self._busy: ExitStack | None = None
         self._quiet_timer: asyncio.TimerHandle | None = None
         self._is_waiting = False
 
@@ -64,6 +67,9 @@ class SocketUse:
         """Counts a message, in either direction, as use."""
         if self._is_status_socket or self._adapter.is_status_message(message):
             return
+        if self._busy is None:
+            self._busy = ExitStack()
+            self._busy.enter_context(self._activity())
         self.restart_quiet_timer()
 
     def restart_quiet_timer(self) -> None:
@@ -78,3 +84,6 @@ class SocketUse:
         while self._turns:
             _, turn = self._turns.popitem()
             turn.close()
+        if self._busy:
+            self._busy.close()
+            self._busy = None
