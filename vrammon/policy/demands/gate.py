@@ -118,7 +118,8 @@ def _plan_for_resident(state: State, demand: Demand, request: GateRequest, model
         return warming.finish(state, demand, request)
     if demand.retry and not demand.observation.count:
         return observe(state, demand, {model.traits.address})
-    if model.phase == "loading" and not model.attempt and model.server.answered_at < model.attempt_ended_at:
+    is_list_outdated = bool(model.server.up) and model.server.answered_at < model.attempt_ended_at
+    if model.phase == "loading" and not model.attempt and is_list_outdated:
         return observe(state, demand, {model.traits.address})  # Its load has failed since its server listed it.
     if not model.usage.requests and not model.attempt:
         if _may_have_gone(state, model) and not demand.observation.count:
@@ -169,7 +170,7 @@ def _time_out(state: State, demand: Demand, server: ServerRecord, wait: Wait) ->
     if model and (model.eviction or model.attempt or _serves(model, demand.kind.use, load)):
         return running.forward(state, demand, model)
     if load is None:
-        return _examine(state, demand, server)
+        return wait if demand.examination else _examine(state, demand, server)
     model = model or state.record_for(server, load.model)
     running.tell_of_no_room(state, demand, server, "its wait has ended, so it is forwarded as it is")
     return running.admit(state, demand, model, sizes.need_of(state, model, load), Promise())
