@@ -22,7 +22,9 @@ class CommandServer(Adapter):
         from vrammon.servers.service_commands import Commands
 
         super().__init__(settings)
-        self.traits = structs.replace(self.traits, needs_restore=bool(settings.restore), loadable=bool(settings.restore))
+        self.traits = structs.replace(
+            self.traits, needs_restore=bool(settings.restore), loadable=bool(settings.restore)
+        )
         self._commands = Commands(settings)
 
     @classmethod
