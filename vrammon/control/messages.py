@@ -71,6 +71,7 @@ class Done(_Reply):
     hidden_processes: int = 0
     receipts: tuple[Event, ...] = ()
     events: tuple[Event, ...] = ()
+    loads: tuple[Event, ...] = ()
     trends: Trends = field(default_factory=dict)
     answer: Answer = Answer()
 

@@ -43,6 +43,10 @@ class Store:
     def other_events(self) -> list[Event]:
         return sorted((*self._logs[formats.OTHER_EVENTS], *self._logs[formats.LEVELS]), key=lambda event: event.time)
 
+    @property
+    def loads(self) -> list[Event]:
+        return list(self._logs[formats.LOADS])
+
     async def open(self) -> tuple[Saved, Sizes]:
         saved = sizes = None
         if self._folder:

@@ -141,11 +141,9 @@ class ControlSocket:
                 hidden = watcher.scans.last.denied if watcher.scans.last else 0
                 send(Done(status=service.status(), hidden_processes=hidden))
             case messages.AskOverview():
-                receipts, events = (tuple(each[-OVERVIEW_EVENTS:]) for each in (store.receipts, store.other_events))
-                trends = service.trend.ages(OVERVIEW_POINTS)
-                send(Done(status=service.status(), receipts=receipts, events=events, trends=trends))
+                send(self._overview())
             case messages.AskHistory():
-                send(Done(receipts=tuple(store.receipts), events=tuple(store.other_events)))
+                send(Done(receipts=tuple(store.receipts), events=tuple(store.other_events), loads=tuple(store.loads)))
             case messages.AskRoom(request=Request(wait_s=wait_s)) if wait_s and self._connections > MAX_QUEUED:
                 send(messages.Refused(f"the queue is full, with {MAX_QUEUED} commands"))
             case messages.AskRoom(request=wish) | messages.AskRemoval(removal=wish):
@@ -162,6 +160,16 @@ class ControlSocket:
             case messages.AskReload():
                 refusal = await asyncio.shield(service.reload())
                 send(Done(answer=Answer(refusal=(refusal,) if refusal else ())))
+
+    def _overview(self) -> Done:
+        store = self._service.watcher.store
+        return Done(
+            status=self._service.status(),
+            receipts=tuple(store.receipts[-OVERVIEW_EVENTS:]),
+            events=tuple(store.other_events[-OVERVIEW_EVENTS:]),
+            loads=tuple(store.loads[-OVERVIEW_EVENTS:]),
+            trends=self._service.trend.ages(OVERVIEW_POINTS),
+        )
 
 
 async def _hang_up(reader: asyncio.StreamReader) -> None:

@@ -27,6 +27,7 @@ HEADERS = {
 METRICS_TYPE = "text/plain; version=0.0.4"
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 EVENTS_ON_PAGE = 100  # receipts, as many changes of level, and as many others
+LOADS_ON_PAGE = 20  # Enough for the last few swaps. The page reads them again at every interval.
 
 Route = Callable[[], web.Response]
 
@@ -37,6 +38,7 @@ class PageData(msgspec.Struct, frozen=True, kw_only=True):
     status: Status
     receipts: list[Event]
     events: list[Event]
+    loads: list[Event]
     older: int  # how many more are stored
     trend: Trends
     interval: float
@@ -107,6 +109,7 @@ class Routes:
                 status=service.status(),
                 receipts=receipts[-EVENTS_ON_PAGE:],
                 events=levels[-EVENTS_ON_PAGE:] + others[-EVENTS_ON_PAGE:],
+                loads=store.loads[-LOADS_ON_PAGE:],
                 older=sum(len(log[:-EVENTS_ON_PAGE]) for log in (receipts, levels, others)),
                 trend=service.trend.ages(),
                 interval=service.watcher.settings.interval_s,
