@@ -81,7 +81,7 @@ def points(watcher: Watcher, status: Status) -> Iterator[Point]:
             yield from _gate_points(own, watcher.gates[server.name])
     yield "vrammon_paused", (), status.paused_until is not None
     yield "vrammon_last_sample_timestamp_seconds", (), watcher.read_at
-    yield "vrammon_config_last_reload_successful", (), watcher.reload_ok
+    yield "vrammon_config_last_reload_successful", (), watcher.reload_refused is None
     yield "vrammon_policy_faults_total", (), watcher.supervisor.faults
     yield "vrammon_hook_failures_total", (), watcher.hooks.failures
     yield "vrammon_build_info", (("version", VERSION),), 1

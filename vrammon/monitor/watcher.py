@@ -39,7 +39,7 @@ class GateTally:
 class Watcher(Engine):
     def __init__(self, files: Files, settings: Settings, state_dir: Path | None) -> None:
         super().__init__(Reader(files, settings, self._hear_news), settings, Store(state_dir, boot_id(files)))
-        self.reload_ok = True
+        self.reload_refused: str | None = None
         self.gates: dict[str, GateTally] = {}  # by their servers' names
         self.evictions: Counter[tuple[str, str | None, str | None]] = Counter()  # by GPU, server and outcome
         self.load_failures: Counter[str | None] = Counter()
@@ -54,7 +54,8 @@ class Watcher(Engine):
     def status(self) -> Status:
         status = self.view().status
         gpus = tuple(map(_without_figures, status.gpus)) if self.is_stalled else status.gpus
-        return structs.replace(status, gpus=gpus, servers=tuple(map(self._with_gate, status.servers)), daemon=True)
+        servers = tuple(map(self._with_gate, status.servers))
+        return structs.replace(status, gpus=gpus, servers=servers, daemon=True, reload_refused=self.reload_refused)
 
     async def _start(self) -> None:
         self._asyncio_loop = asyncio.get_running_loop()

@@ -83,7 +83,7 @@ class Daemon:
             try:
                 settings = await off_loop(self._read_settings)()
             except ConfigError as error:
-                self.watcher.reload_ok = False
+                self.watcher.reload_refused = str(error)
                 log.error("reload refused; the old settings stay", cause=str(error))
                 return str(error)
             first = self._first_settings
@@ -92,7 +92,7 @@ class Daemon:
             self.watcher.configure(settings)
             await self._open_gates()
             await self.listener.move_to(settings.listen)
-            self.watcher.reload_ok = True
+            self.watcher.reload_refused = None
             log.info("reloaded")
             return None
 
@@ -169,7 +169,7 @@ async def _keep_reloading(daemon: Daemon, wanted: asyncio.Event) -> None:
         try:
             await daemon.reload()
         except Exception as error:  # no file may end the daemon, or its reloads
-            daemon.watcher.reload_ok = False
+            daemon.watcher.reload_refused = "vrammon has an internal error; see its log"
             log.error("internal error in a reload", exc_info=error)
         notify("READY=1")
 

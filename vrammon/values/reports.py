@@ -144,6 +144,7 @@ class Status(Struct, frozen=True, kw_only=True):
     dry_run: bool = False
     simulated: bool = False
     paused_until: str | None = None
+    reload_refused: str | None = None  # Why the last reload was refused, if it was.
     pins: tuple[Pin, ...] = ()  # those made by `vrammon pin`
 
 
