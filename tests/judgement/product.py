@@ -7,6 +7,7 @@ from msgspec import structs
 
 from tests.judgement.driver import Driver
 from tests.judgement.spec import SCAN_S
+from tests.judgement.world import RESERVE
 from vrammon.policy import actions, events
 from vrammon.policy.core import Policy
 from vrammon.servers import KINDS
@@ -106,6 +107,9 @@ class Product(Driver):
 
     def _traits(self, model):
         server, abilities = self._server_of[model.name], structs.asdict(KINDS[model.server].abilities)
+        # In this world only Ollama and ComfyUI adapt to what is free, and they keep a reserve of the world's own.
+        adapts = model.server in ("ollama", "comfyui")
+        abilities |= {"spills": adapts, "hides_spills": False, "reserve": int(RESERVE * GIB) if adapts else 0}
         return Traits(
             name=server, kind=model.server, address=server, port=self._ports[server], gated=self._gated, **abilities
         )
