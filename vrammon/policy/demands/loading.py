@@ -47,9 +47,13 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
         is_enough = False
     if not is_enough and _must_have_room(model):
         return Wait(f"Waiting for room, which is held by {_users_of(state, fit)}", is_for_others=True)
+    if swapping.is_left_to_server(state, fit, [*swap.outgoing, *chosen], waiting):
+        swap = swapping.Swap([*swap.outgoing, *chosen], [], is_unattended=True)
+    else:
+        swap = swap._replace(evicted=[*swap.evicted, *chosen])
     if _is_passive(state, model):
-        return _rehearse(state, demand, fit, swapping.divide(state, fit, swap, chosen).evicted)
-    return _make_room(state, demand, fit, swapping.divide(state, fit, swap, chosen), waiting, is_enough=is_enough)
+        return _rehearse(state, demand, fit, swap.evicted)
+    return _make_room(state, demand, fit, swap, waiting, is_enough=is_enough)
 
 
 def plan_reload(state: State, demand: Demand, model: ModelRecord, waiting: Queue) -> Evict | None:
@@ -219,6 +223,8 @@ def _make_room(state: State, demand: Demand, fit: Fit, swap: swapping.Swap, wait
     model = fit.model
     gpus = [books.gpu for books in fit.ledgers]
     is_short = bool(swap.evicted) or not fit.fits_now(swap.dropped)
+    if swap.is_unattended:
+        is_short = not fit.fits_later(swap.dropped)
     if is_short and _may_not_evict(state) and swap.evicted:
         mode = "pause" if state.is_paused else "dry run"
         return Wait(f"Waiting for room, which is not made during a {mode}", is_for_others=True)
@@ -229,7 +235,7 @@ def _make_room(state: State, demand: Demand, fit: Fit, swap: swapping.Swap, wait
         waiting.claim(fit.wanted(swap.outgoing, later=True), swap.outgoing)
         return result
 
-    promise = fit.promise(swap.dropped, is_enough=is_enough)
+    promise = fit.promise(swap.dropped, is_enough=is_enough, later=swap.is_unattended)
     promise.is_borrowed = bool(queue.lending_job(state, demand) or queue.lending_launch(state, demand))
     if not _is_worth_sending(demand, promise):
         return Answer()
@@ -248,20 +254,29 @@ def _wait_or_evict(
     """Returns the next step towards the room, or None if no more room is to come."""
     model = fit.model
     gpus = [books.gpu for books in fit.ledgers]
+    if swap.is_unattended:
+        return _wait_for_own_answers(demand, model)
     if is_short and any(gpu.awaits_release for gpu in gpus):
         return _wait_for_release()
     if wait := plans.take_turns(state, demand, swap.outgoing, lambda other: _why_not_due(state, demand, other)):
         is_for_own_server = all(swapping.is_own(demand, other) for other in swap.outgoing)
         return wait._replace(is_for_own_server=is_for_own_server)
-    if model.listed and model.usage.requests and not model.traits.queues_jobs:
-        demand.closes |= {model.key}
-        reason = f"Waiting for {model.name} to finish its answer, so that it can load with other options"
-        return Wait(reason, is_for_others=True, is_for_own_server=True)
+    if wait := _wait_for_own_answers(demand, model):
+        return wait
     if swap.evicted:
         return plans.evict_next(state, swap.evicted, gpus)
     if is_short and any(books.returning for books in fit.ledgers):
         return _wait_for_return(state, fit)
     return None
+
+
+def _wait_for_own_answers(demand: Demand, model: ModelRecord) -> Wait | None:
+    """A reload begins when the old copy is idle, so that the grant covers that load and no other."""
+    if not model.listed or not model.usage.requests or model.traits.queues_jobs:
+        return None
+    demand.closes |= {model.key}
+    reason = f"Waiting for {model.name} to finish its answer, so that it can load with other options"
+    return Wait(reason, is_for_others=True, is_for_own_server=True)
 
 
 def _wait_for_release() -> Wait:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vrammon.policy.gpus.baselines import STEP_BYTES
-from vrammon.policy.models import rules
+from vrammon.policy.gpus.tracker import RELEASE_S
+from vrammon.policy.models import holdings, rules
 from vrammon.policy.room import victims
 from vrammon.policy.room.fitting import Fit
+from vrammon.policy.room.ledger import Ledger
+from vrammon.policy.room.queue import Queue
 from vrammon.policy.state.demand import Demand
-from vrammon.policy.state.model import ModelRecord
+from vrammon.policy.state.model import ModelRecord, ServerRecord
 from vrammon.policy.state.store import State
 from vrammon.values.demands import GateRequest
 
@@ -16,6 +18,7 @@ from vrammon.values.demands import GateRequest
 class Swap(NamedTuple):
     dropped: list[ModelRecord]  # Their server unloads them.
     evicted: list[ModelRecord]  # The gate unloads them.
+    is_unattended: bool = False  # The server itself waits for them to finish, and for their memory.
 
     @property
     def outgoing(self) -> list[ModelRecord]:
@@ -41,11 +44,22 @@ def expect(state: State, demand: Demand, fit: Fit) -> Swap:
     return _as_learnt(state, demand, Swap([*dropped, *by_server], []))
 
 
-def divide(state: State, fit: Fit, swap: Swap, chosen: Sequence[ModelRecord]) -> Swap:
-    """Adds the victims that make the room, and leaves them to their server if it would choose as well."""
-    if chosen and _may_choose(state, fit, chosen):
-        return Swap([*swap.dropped, *chosen], swap.evicted)
-    return Swap(swap.dropped, [*swap.evicted, *chosen])
+def is_left_to_server(state: State, fit: Fit, outgoing: Sequence[ModelRecord], waiting: Queue) -> bool:
+    """Whether only the server's own models are in the way, and it will swap them as well as the gate would.
+
+    The gate then forwards at once, and is no slower than no gate.
+    """
+    server = fit.model.server
+    if server.traits.drops != "memory" or server.keeps_models:
+        return False
+    if any(model.server is not server or model.eviction or model.copy.hangs for model in outgoing):
+        return False
+    own = [model for model in server.models.values() if model is fit.model or _takes_a_place(model)]
+    if len({model.rule.priority for model in own}) > 1:
+        return False
+    if any(rules.is_pinned(state, model) for model in own if model is not fit.model):
+        return False
+    return not any(_is_spoken_for(state, server, books, waiting) for books in fit.ledgers)
 
 
 def is_own(demand: Demand, model: ModelRecord) -> bool:
@@ -73,15 +87,12 @@ def _as_learnt(state: State, demand: Demand, swap: Swap) -> Swap:
     return Swap([model for model in swap.dropped if model not in evicted], [*swap.evicted, *evicted])
 
 
-def _may_choose(state: State, fit: Fit, chosen: Sequence[ModelRecord]) -> bool:
-    server = fit.model.server
-    if server.traits.drops != "memory" or server.keeps_models:
-        return False
-    if any(model.server is not server or model.eviction or model.copy.hangs for model in chosen):
-        return False
-    # The server sees free memory, and not what has been promised to others.
-    if any(books.free - books.grantable > STEP_BYTES for books in fit.ledgers):
-        return False
-    own = [model for model in server.models.values() if model.listed and model is not fit.model]
-    is_ranked = len({model.rule.priority for model in own}) > 1 or any(rules.is_pinned(state, model) for model in own)
-    return not is_ranked
+def _is_spoken_for(state: State, server: ServerRecord, books: Ledger, waiting: Queue) -> bool:
+    """Whether memory there is promised to others, or on its way back from them. The server sees only what is free."""
+    if waiting.is_claimed(books.gpu.id) or any(books.launches.values()):
+        return True
+    for other in state.servers.values():
+        if other is not server and books.gpu.awaits_release and state.now - other.departed_at < RELEASE_S:
+            return True
+    models = holdings.models_on(state, books.gpu)
+    return any(model.eviction or (model.attempt and model.server is not server) for model in models)

@@ -75,6 +75,9 @@ def see_reading(state: State) -> None:
         assert attempt
         if tallies.see_reading(state, model, attempt.tally):
             attempt.progressed_at = state.now
+        if _waits_in_its_server(state, attempt):
+            attempt.progressed_at = state.now
+            attempt.queued_until = state.now
         if _is_over(state, model, attempt):
             end(state, model)
         elif _hangs(state, model, attempt):
@@ -128,6 +131,12 @@ def _came_through_gate(model: ModelRecord) -> bool:
         return True
     last_seen_at = max(model.usage.request_ended_at, server.request_ended_at, model.attempt_ended_at)
     return last_seen_at >= server.previous_answer_at > NEVER
+
+
+def _waits_in_its_server(state: State, attempt: LoadAttempt) -> bool:
+    """Whether its server has yet to begin the load, because a model that it must drop is still answering."""
+    displaced = map(state.model, attempt.promise.displaces)
+    return any(model and model.phase == "resident" and model.is_busy for model in displaced)
 
 
 def _has_loaded(model: ModelRecord, attempt: LoadAttempt) -> bool:
@@ -190,6 +199,7 @@ def _expect_release(state: State, model: ModelRecord, attempt: LoadAttempt) -> N
     for name, size in tallies.growth(state, model, attempt.tally).items():
         size = min(size, attempt.promise.bytes.get(name, 0))
         if size >= STEP_BYTES:
+            model.server.departed_at = state.now
             state.gpus[name].expect_release(size, state.gpus[name].measure, state.now)
 
 

@@ -41,7 +41,7 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     copy = model.copy
     copy.outcome = verdict.outcome
     if attempt.is_granted and not model.traits.queues_jobs:
-        copy.load_s = max(0.0, model.last_load.at - attempt.began_at)
+        copy.load_s = max(0.0, model.last_load.at - max(attempt.began_at, attempt.queued_until))
     if verdict.may_be_short and attempt.load and not model.traits.queues_jobs:
         copy.short_room = left + held
     if verdict.may_be_short and verdict.outcome != "unknown":

@@ -254,6 +254,7 @@ def _loads_on_request(model: ModelRecord) -> bool:
 def _see_departure(state: State, model: ModelRecord, listed: Listed) -> None:
     """Expects the memory of a model that has gone by itself."""
     server = model.server
+    server.departed_at = state.now
     for gpu in state.gpus_named(model.place.gpus.keys() & server.measures.keys()):
         size = holdings.held_by(model, gpu) or SIGNIFICANT_BYTES
         gpu.expect_release(size, server.measures[gpu.id], state.now)

@@ -72,11 +72,11 @@ class Fit:
         shares = self._shares(self._free(victims, later=later))
         return {name: max(0, min(room[name], share + self._reserve(name))) for name, share in shares.items()}
 
-    def promise(self, dropped: Collection[ModelRecord], *, is_enough: bool) -> Promise:
-        """Returns the grant for a load that begins now."""
-        room = self.room(dropped, later=False)
-        free = self._free(dropped, later=False)
-        granted = self.wanted(dropped, later=False)
+    def promise(self, dropped: Collection[ModelRecord], *, is_enough: bool, later: bool = False) -> Promise:
+        """Returns the grant for a load that begins now or, with `later`, when what is returning has returned."""
+        room = self.room(dropped, later=later)
+        free = self._free(dropped, later=later)
+        granted = self.wanted(dropped, later=later)
         lasting = {}
         if self.need.bytes is not None:
             shares = self._shares(free)

@@ -174,7 +174,8 @@ def _is_swapped_for(state: State, model: ModelRecord, loading: ModelRecord) -> b
     if attempt is None or loading.server is not model.server:
         return False
     if model.key in attempt.promise.displaces:
-        return True
+        # A server that swaps by memory lets answers end first, so its model may finish its turn.
+        return model.traits.drops != "memory" or has_had_turn(state, model)
     # It may also swap for reasons of its own, which shows in a load that does not begin.
     has_begun = loading.listed is not None or attempt.progressed_at > attempt.began_at
     is_late = state.now - attempt.began_at >= state.settings.eviction.turn_s

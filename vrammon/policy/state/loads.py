@@ -62,6 +62,7 @@ class LoadAttempt:
     promise: Promise
     tally: Tally
     requester: Requester | None  # None for a load that came around the gate.
+    queued_until: float = 0.0  # Until when its server kept it waiting for other models.
     is_granted: bool = False  # False if it was only noticed.
     is_news: bool = True  # False for a model that was there when vrammon started.
     is_use: bool = True  # False if vrammon loads the model without a request to serve.

@@ -50,6 +50,7 @@ class ServerRecord:
     requests: int = 0  # Running requests whose model is not known.
     request_ended_at: float = NEVER  # When the last of those ended.
     runners: dict[int, float] = field(default_factory=dict)  # New processes that may be loading, and since when.
+    departed_at: float = NEVER  # When a model or a load of its last gave memory back by itself.
     dropped_at: dict[str, float] = field(default_factory=dict)  # Models that it unloaded before they expired.
     warming: dict[str, Warming] = field(default_factory=dict)
 
