@@ -232,7 +232,8 @@ def _make_room(state: State, demand: Demand, fit: Fit, swap: swapping.Swap, wait
     if result is None and not demand.observation.is_fresh:
         result = plans.observe(state, demand)
     if result is not None:
-        waiting.claim(fit.wanted(swap.outgoing, later=True), swap.outgoing)
+        if not swap.is_unattended:  # Its server keeps its own queue.
+            waiting.claim(fit.wanted(swap.outgoing, later=True), swap.outgoing)
         return result
 
     promise = fit.promise(swap.dropped, is_enough=is_enough, later=swap.is_unattended)
@@ -255,6 +256,8 @@ def _wait_or_evict(
     model = fit.model
     gpus = [books.gpu for books in fit.ledgers]
     if swap.is_unattended:
+        if rival := swapping.rival_load(fit, swap.dropped):
+            return plans.wait_for_work(rival)._replace(is_for_own_server=True)
         return _wait_for_own_answers(demand, model)
     if is_short and any(gpu.awaits_release for gpu in gpus):
         return _wait_for_release()

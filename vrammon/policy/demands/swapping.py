@@ -62,6 +62,19 @@ def is_left_to_server(state: State, fit: Fit, outgoing: Sequence[ModelRecord], w
     return not any(_is_spoken_for(state, server, books, waiting) for books in fit.ledgers)
 
 
+def rival_load(fit: Fit, dropped: Sequence[ModelRecord]) -> ModelRecord | None:
+    """Returns a load of the same server that has taken so little yet that the server could begin this one beside it."""
+    if fit.need.bytes is None:
+        return None
+    room = sum(fit.room(dropped, later=True).values())
+    for model in fit.model.server.models.values():
+        if model.attempt and model.phase == "loading" and model is not fit.model and not fit.fits_now(()):
+            taken = sum(model.attempt.tally.peak.values())
+            if room - taken >= fit.need.bytes:
+                return model
+    return None
+
+
 def is_own(demand: Demand, model: ModelRecord) -> bool:
     """Whether the model belongs to the server that the request is for, and that server swaps its own models."""
     is_same_server = isinstance(demand.kind, GateRequest) and demand.kind.server == model.traits.address
