@@ -91,9 +91,9 @@ def assess(state: State, demand: Demand, model: ModelRecord, load: Load, waiting
 
 def is_overdrawn(state: State, model: ModelRecord) -> bool:
     """Whether the model is in memory that it borrowed from a job, and that the job still needs."""
-    if not model.copy.is_borrowed or not model.listed:
+    if not model.copy.is_borrowed:
         return False
-    gpus = (gpu for gpu in state.gpus_of(model) if gpu.free is not None)
+    gpus = (gpu for gpu in state.gpus.values() if gpu.free is not None and model in holdings.models_on(state, gpu))
     return any(ledger.ledger_of(state, gpu).grantable < -STEP_BYTES for gpu in gpus)
 
 
