@@ -1,4 +1,4 @@
-"""With no daemon, a command runs an engine of its own for as long as its one wish takes."""
+"""With no daemon, a command runs an engine of its own for as long as its one demand takes."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -30,7 +30,7 @@ class Outcome(NamedTuple):
 def serve_once(
     reader: Reader,
     settings: Settings,
-    wish: DemandKind,
+    kind: DemandKind,
     state_dir: Path | None = None,
     progress: Callable[[str], None] | None = None,
     saved: Saved | None = None,
@@ -42,7 +42,7 @@ def serve_once(
         if saved:
             engine.resume(saved, Sizes())
         async with engine:
-            answer = await engine.ask(wish, progress)
+            answer = await engine.ask(kind, progress)
             return Outcome(answer, engine.view(), engine.scans.last.denied if engine.scans.last else 0)
 
     reader.wait_until_ready()

@@ -14,16 +14,19 @@ from vrammon.servers import KINDS
 from vrammon.servers.adapter import Adapter
 from vrammon.values.models import Listing, ServerSettings, Traits
 
-PROMPT_S = 0.5  # a slower server is not waited for, unless a model of its own is to go
+PROMPT_S = 0.5  # A slower server is not waited for, unless one of its own models is to be evicted.
 MAX_MODELS = 1000
 
 
 class Connection:
     def __init__(self, adapter: Adapter, address: str) -> None:
-        self.adapter, self.traits = adapter, structs.replace(adapter.traits, address=address)
-        self.calls, self.turn = Tasks(), asyncio.Lock()
-        self.names: set[str] | None = set()  # None while it is down
-        self.asked_at = self.took_s = 0.0
+        self.adapter = adapter
+        self.traits = structs.replace(adapter.traits, address=address)
+        self.calls = Tasks()
+        self.turn = asyncio.Lock()  # Its lists are asked for one at a time, so that they arrive in order.
+        self.names: set[str] | None = set()  # None while it is down.
+        self.asked_at = 0.0
+        self.took_s = 0.0
 
     @property
     def is_prompt(self) -> bool:
@@ -42,7 +45,8 @@ class Connection:
 class Connections:
     def __init__(self, tell: Callable[[events.PolicyEvent], None]) -> None:
         self.by_address: dict[str, Connection] = {}
-        self._tell, self._tasks = tell, Tasks()
+        self._tell = tell
+        self._tasks = Tasks()
 
     def add(self, adapter: Adapter) -> None:
         if any(each.traits.name == adapter.traits.name for each in self.by_address.values()):
@@ -60,14 +64,14 @@ class Connections:
                 connection = Connection(KINDS[server.kind](server), address)
                 if earlier:
                     connection.adapter.succeed(earlier.adapter)
-                    connection.turn = earlier.turn  # so that lists arrive in order
+                    connection.turn = earlier.turn
             self.by_address[address] = connection
         for retired in set(before.values()) - set(self.by_address.values()):
             self._tasks.start(retired.close(patiently=True))
         self.by_address |= added
 
     async def close(self) -> None:
-        await asyncio.sleep(0)  # a retirement that has not begun could not clean up
+        await asyncio.sleep(0)  # A retirement that has not begun could not clean up.
         await self._tasks.stop()
         for connection in self.by_address.values():
             await connection.close()
@@ -134,21 +138,26 @@ class Connections:
         self.by_address[address].calls.start(call(self.by_address[address].adapter))
 
     def _address_of(self, server: ServerSettings, known: Sequence[Traits], every: Sequence[ServerSettings]) -> str:
-        """One that has no URL stays the same server while it keeps either its commands or its name."""
-        address, claimed = KINDS[server.kind].address_of(server), {KINDS[each.kind].address_of(each) for each in every}
-        for traits in known if not server.url and all(each.address != address for each in known) else ():
-            if (traits.kind, traits.name) == (server.kind, server.name) and traits.address not in claimed:
-                return traits.address
+        """A server that has no URL stays the same server while it keeps either its commands or its name."""
+        address = KINDS[server.kind].address_of(server)
+        claimed = {KINDS[each.kind].address_of(each) for each in every}
+        if not server.url and all(each.address != address for each in known):
+            for traits in known:
+                if (traits.kind, traits.name) == (server.kind, server.name) and traits.address not in claimed:
+                    return traits.address
         return f"{address} {server.name}" if address in self.by_address else address
 
     async def _list(self, connection: Connection, action: actions.ListModels) -> None:
         async with connection.turn:
-            asked_at = connection.asked_at = time.monotonic()
+            asked_at = time.monotonic()
+            connection.asked_at = asked_at
             listed, error = await _attempt(connection.adapter.models(action.wanted))
+            connection.took_s = time.monotonic() - asked_at
             models = {model.name: model for model in listed or ()}
-            error = CallError(f"it lists more than {MAX_MODELS} models") if len(models) > MAX_MODELS else error
+            if len(models) > MAX_MODELS:
+                error = CallError(f"it lists more than {MAX_MODELS} models")
             listing = None if error else Listing(tuple(models.values()), connection.adapter.failed_loads)
-            connection.names, connection.took_s = None if error else set(models), time.monotonic() - asked_at
+            connection.names = None if error else set(models)
             self._tell(events.ModelsListed(action.server, asked_at, listing, _text(error), at=time.monotonic()))
 
 
@@ -161,5 +170,5 @@ async def _attempt(call: Awaitable[Any]) -> tuple[Any, CallError | None]:
         return await call, None
     except CallError as error:
         return None, error
-    except Exception as error:  # its text may quote the reply
+    except Exception as error:  # Its text may quote the reply.
         return None, CallError(f"its reply could not be used ({type(error).__name__})")

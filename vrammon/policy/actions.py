@@ -35,7 +35,7 @@ class Observe(Action, frozen=True):
     lists: tuple[ListModels, ...]
     awaited: frozenset[str]
     scan: bool
-    wake: frozenset[str]  # vendors whose cards are about to be used
+    wake: frozenset[str]  # The vendors whose cards are about to be used.
 
 
 class AskBusy(Action, frozen=True):

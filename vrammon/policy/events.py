@@ -10,7 +10,7 @@ from vrammon.values.saved import Command, Saved, Sizes
 
 
 class PolicyEvent(Struct, frozen=True, kw_only=True):
-    at: float  # monotonic
+    at: float  # On the monotonic clock.
 
 
 class Configured(PolicyEvent, frozen=True):
@@ -25,15 +25,15 @@ class Resumed(PolicyEvent, frozen=True):
 
 class GpusRead(PolicyEvent, frozen=True):
     sample: Sample
-    unix_time: float  # for telling, never for deciding
-    after_a_gap: bool = False  # nobody was looking, as during a suspend
+    unix_time: float  # It is only for reports. No decision rests on it.
+    after_a_gap: bool = False  # Nothing was read for a while, as during a suspend.
 
 
 class ModelsListed(PolicyEvent, frozen=True):
     server: str
     asked_at: float
     listing: Listing | None
-    cause: str | None = None  # why there is none
+    cause: str | None = None  # Why there is no listing.
 
 
 class CatalogueListed(PolicyEvent, frozen=True):
@@ -71,8 +71,8 @@ class Observed(PolicyEvent, frozen=True):
 
 class Examined(PolicyEvent, frozen=True):
     ticket: int
-    load: Load | None  # None: its server would refuse the request
-    error: str | None = None  # or else it did not say
+    load: Load | None  # None: its server would refuse the request, or did not say.
+    error: str | None = None  # Why it did not say.
 
 
 class LoadFailed(PolicyEvent, frozen=True):

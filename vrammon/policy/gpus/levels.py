@@ -6,7 +6,7 @@ from vrammon.settings.thresholds import Threshold, Thresholds
 from vrammon.values.hardware import Level, Measure
 from vrammon.values.text import GIB
 
-FILL_BYTES_PER_S = 8 * GIB  # how fast a loading model is assumed to take memory
+FILL_BYTES_PER_S = 8 * GIB  # How fast a loading model is assumed to take memory.
 FASTEST_POLL_S = 0.1
 RANKS: dict[Level, int] = {"unknown": 0, "ok": 0, "warning": 1, "critical": 2, "emergency": 3}
 
@@ -16,7 +16,7 @@ def is_critical(level: Level) -> bool:
 
 
 def byte_limit(threshold: Threshold, gpu: Measure) -> int | None:
-    """A limit larger than the pool would always be met, so it is ignored."""
+    """Returns the threshold's limit in bytes, unless it is larger than the pool and so would always be met."""
     limit = threshold.available_below
     return limit if limit is not None and limit <= gpu.pool else None
 
@@ -29,7 +29,9 @@ def is_met(threshold: Threshold, gpu: Measure, margin: float = 0.0) -> bool:
     if threshold.above is not None and gpu.pressure is not None and gpu.pressure > threshold.above - margin:
         return True
     limit = byte_limit(threshold, gpu)
-    return bool(limit) and gpu.available is not None and gpu.available < (limit or 0) + margin * gpu.pool
+    if not limit or gpu.available is None:
+        return False
+    return gpu.available < limit + margin * gpu.pool
 
 
 def under_floor(thresholds: Thresholds, gpu: Measure, margin: float = 0.0) -> bool:
@@ -39,7 +41,7 @@ def under_floor(thresholds: Thresholds, gpu: Measure, margin: float = 0.0) -> bo
 
 
 def level_of(thresholds: Thresholds, gpu: Measure, margin: float = 0.0) -> Level:
-    """The level of one reading, with no waiting."""
+    """Returns the level of one reading, without any waiting time."""
     if gpu.pressure is None:
         return "unknown"
     met: list[Level] = [threshold.level for threshold in thresholds.levels if is_met(threshold, gpu, margin)]
@@ -49,20 +51,28 @@ def level_of(thresholds: Thresholds, gpu: Measure, margin: float = 0.0) -> Level
 
 
 def with_more_available(gpu: Measure, extra: int, *, counted_as_used: bool = True) -> Measure:
-    """The reading as it would be with `extra` more bytes available, or fewer."""
-    span = gpu.span + (0 if counted_as_used else extra)
-    used = (gpu.pressure or 0) * gpu.span - (extra if counted_as_used else 0)
-    return structs.replace(gpu, available=(gpu.available or 0) + extra, pressure=max(0.0, used / span) if span else 1.0)
+    """Returns the reading as it would be with `extra` more bytes available, or fewer."""
+    span = gpu.span
+    used = (gpu.pressure or 0) * gpu.span
+    if counted_as_used:
+        used -= extra
+    else:
+        span += extra
+    pressure = max(0.0, used / span) if span else 1.0
+    return structs.replace(gpu, available=(gpu.available or 0) + extra, pressure=pressure)
 
 
 def threshold_ratios(thresholds: Thresholds, gpu: Measure) -> dict[str, float]:
-    """The pressure at which each level is entered. For a limit in bytes it moves with what can be had."""
+    """Returns the pressure at which each level is entered. For a limit in bytes, that moves with what can be had."""
     ratios = {}
     for threshold in thresholds.levels:
-        limit = byte_limit(threshold, gpu)
-        candidates = [threshold.above, max(0.0, 1 - limit / gpu.span) if limit and gpu.span else None]
-        if known := [ratio for ratio in candidates if ratio is not None]:
-            ratios[str(threshold.level)] = min(known)
+        candidates = []
+        if threshold.above is not None:
+            candidates.append(threshold.above)
+        if (limit := byte_limit(threshold, gpu)) and gpu.span:
+            candidates.append(max(0.0, 1 - limit / gpu.span))
+        if candidates:
+            ratios[str(threshold.level)] = min(candidates)
     return ratios
 
 
@@ -77,18 +87,19 @@ class Levels:
         self._thresholds: Thresholds | None = None
 
     def interrupt(self) -> None:
-        """Nobody was looking for a while, so nothing is known to have held."""
+        """Starts every waiting time anew, after a gap in which no condition is known to have held."""
         self._met_since.clear()
 
     def update(self, thresholds: Thresholds, gpu: Measure) -> None:
-        """Time is the reading's own, so that one reading that is served again holds nothing."""
+        """Takes in a reading. The time is the reading's own, so that a reading which is served again proves nothing."""
         if gpu.pressure is None:
             # What was entered is kept, so that a short blindness does not end in a false "ok".
             self.level = "unknown"
             self.interrupt()
             return
         # A level that was entered under other thresholds has no claim to their hysteresis.
-        margin, self._thresholds = thresholds.hysteresis if thresholds == self._thresholds else 0.0, thresholds
+        margin = thresholds.hysteresis if thresholds == self._thresholds else 0.0
+        self._thresholds = thresholds
         self._met_since = {
             threshold.level: self._met_since.get(threshold.level, gpu.at)
             for threshold in thresholds.levels
@@ -105,7 +116,7 @@ class Levels:
         self.level = max(levels, key=RANKS.__getitem__)
 
     def seconds_to_next(self, thresholds: Thresholds, gpu: Measure) -> float:
-        """How soon a loading model could bring the next level."""
+        """Returns how soon a loading model could bring the next level."""
         if gpu.pressure is None or gpu.available is None:
             return float("inf")
         distances = [float("inf")]

@@ -3,7 +3,15 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES, Baselines, Holdings, baseline_of, has_grown
+from vrammon.policy.gpus.baselines import (
+    SIGNIFICANT_BYTES,
+    STEP_BYTES,
+    Baselines,
+    Holdings,
+    baseline_of,
+    gtt_spill,
+    has_grown,
+)
 from vrammon.policy.gpus.levels import Levels, is_critical
 from vrammon.settings.thresholds import Threshold, Thresholds
 from vrammon.values.hardware import Level, Measure
@@ -11,31 +19,38 @@ from vrammon.values.models import Key
 from vrammon.values.saved import Baseline
 from vrammon.values.text import GIB, MIB
 
-FRUITLESS_LIMIT = 2
-PAGE_POOL_S = 600.0
-FILLED_S = 2.0  # memory has stopped filling when it has not moved for this long
+FRUITLESS_LIMIT = 2  # After this many evictions in a row that free nothing, only further growth evicts.
+PAGE_POOL_S = 600.0  # The driver's pool of freed pages is believed in for this long.
+FILLED_S = 2.0  # Memory has stopped filling when it has not moved for this long.
 NEARLY_OUT_BYTES = 256 * MIB
-GROWTH_WINDOW_S, HORIZON_S = 2.0, 3.0  # the horizon is about twice the time that an unload takes
-RELEASE_S = 2.0  # a driver can take 1.5 s to show freed memory
+GROWTH_WINDOW_S = 2.0  # The rate of growth is taken over this time.
+HORIZON_S = 3.0  # About twice the time that an unload takes.
+RELEASE_S = 2.0  # A driver can take 1.5 s to show freed memory.
 QUIET_S = 0.15  # Counters that have not fallen for this long have stopped falling.
 MOST = 0.8  # With this share of its memory back, a model has been freed.
 STEADY_BYTES = 256 * MIB  # Readings that differ by less describe the same state of the GPU.
-ROOMY_BYTES = GIB  # with this much VRAM left, what is in GTT is there by choice
+FALL_BYTES = 128 * MIB  # A fall of this much may be a model that has gone.
+ROOMY_BYTES = GIB  # With this much VRAM left, what is in GTT is there by choice.
 
 
 class PagePool:
     """What evictions have freed into the driver's pool, on a kernel that keeps it out of MemAvailable."""
 
     def __init__(self, gpu: Measure) -> None:
-        self.size = 0  # below zero while MemAvailable is ahead of the counter
-        self._began, self._used, self._most_available = gpu.at, gpu.used or 0, gpu.available or 0
+        self.size = 0  # It is below zero while MemAvailable is ahead of the GPU's counter.
+        self._began_at = gpu.at
+        self._used = gpu.used or 0
+        self._most_available = gpu.available or 0
 
     def see(self, gpu: Measure) -> bool:
-        """Any growth may have come out of it. Returns whether it can still be believed."""
-        used, available = gpu.used or 0, gpu.available or 0
-        self.size -= max(0, used - self._used) + max(0, available - self._most_available)
-        self._used, self._most_available = used, max(self._most_available, available)
-        return gpu.at - self._began < PAGE_POOL_S and not has_grown(Baseline(self._most_available), gpu)
+        """Takes in a reading, and returns whether the pool's size can still be believed."""
+        used = gpu.used or 0
+        available = gpu.available or 0
+        self.size -= max(0, used - self._used)  # Any growth may have come out of the pool.
+        self.size -= max(0, available - self._most_available)  # The kernel has taken these pages back.
+        self._used = used
+        self._most_available = max(self._most_available, available)
+        return gpu.at - self._began_at < PAGE_POOL_S and not has_grown(Baseline(self._most_available), gpu)
 
 
 @dataclass
@@ -57,7 +72,7 @@ class Told:
     unreadable: bool = False
     lost: bool = False
     ignored_limits: set[Threshold] = field(default_factory=set)
-    reasons: set[object] = field(default_factory=set)  # for which nothing goes
+    reasons: set[object] = field(default_factory=set)  # Why nothing is evicted.
 
 
 class GpuTracker:
@@ -69,9 +84,10 @@ class GpuTracker:
         self.baselines = Baselines()
         self.held: Holdings = {}
         self.pool: PagePool | None = None
-        self.rehearsed: dict[Key, int | None] = {}  # a dry run's victims, with their sizes
-        self.stalled_at: Baseline | None = None  # evictions freed nothing, so only growth from here evicts
-        self.moved_at = self.fell_at = measure.at
+        self.rehearsed: dict[Key, int | None] = {}  # A dry run's victims, with their sizes.
+        self.stalled_at: Baseline | None = None  # Evictions freed nothing, so only growth from here evicts.
+        self.moved_at = measure.at
+        self.fell_at = measure.at
         self.loads_stand_at: object = None  # A mark of how far its loads have come. None while there is none.
         self.loads_moved_at = measure.at
         self.rendered_at = float("-inf")
@@ -80,7 +96,9 @@ class GpuTracker:
         self._steady_at_bytes = self.in_use
         self.is_gone = False
         self.told = Told()
-        self._fruitless = self._moved_from = self._unspilled = 0
+        self._fruitless = 0
+        self._moved_from = 0
+        self._gtt_by_choice = 0
         self._release = Release(0)
         self._recent: deque[tuple[float, int]] = deque()
 
@@ -90,8 +108,8 @@ class GpuTracker:
 
     @property
     def taken(self) -> int:
-        """Only its differences mean anything."""
-        return (baseline_of(self.measure).spilled or 0) - (self.measure.available or 0)
+        """A figure that rises with use, spills included. Only its differences mean anything."""
+        return (gtt_spill(self.measure) or 0) - (self.measure.available or 0)
 
     @property
     def has_filled(self) -> bool:
@@ -100,6 +118,7 @@ class GpuTracker:
 
     @property
     def pooled(self) -> int:
+        """The freed bytes that the driver would hand out, although MemAvailable lacks them."""
         gpu = self.measure
         if not self.pool or gpu.limit != "host" or not gpu.gtt:
             return 0
@@ -131,25 +150,30 @@ class GpuTracker:
 
     @property
     def awaits_release(self) -> bool:
-        release, at = self._release, self.measure.at
-        return at < release.until and (release.seen < MOST * release.most or at - self.fell_at < QUIET_S)
+        """Whether memory may still be coming back from a model that has gone by itself."""
+        if self.measure.at >= self._release.until:
+            return False
+        return self.pending_release > 0 or self.measure.at - self.fell_at < QUIET_S
 
     def expect_release(self, size: int, before: Measure, now: float) -> None:
-        """`before` is from when the model was last listed."""
+        """Expects the memory of a model that has gone. `before` is the reading from when it was last listed."""
         if now >= self._release.until:
             self._release = Release(before.used or 0)
             self.expect_pooling(before)
-        self._release.most, self._release.until = self._release.most + size, now + RELEASE_S
+        self._release.most += size
+        self._release.until = now + RELEASE_S
         self._see_release()
 
     def expect_pooling(self, since: Measure) -> None:
         if self.measure.hidden_page_pool and self.measure.limit == since.limit == "host":
-            kept, self.pool = self.pooled, PagePool(since)
+            kept = self.pooled
+            self.pool = PagePool(since)
             self.pool.size = kept
             self.pool.see(self.measure)
 
     def see(self, gpu: Measure, thresholds: Thresholds, holds_models: bool, now: float) -> None:
-        self.measure, self.thresholds = gpu, thresholds
+        self.measure = gpu
+        self.thresholds = thresholds
         self.levels.update(thresholds, gpu)
         has_just_loaded = self.baselines.awaits_reading
         self.baselines.see_reading(gpu, self.held, holds_models, now)
@@ -159,56 +183,79 @@ class GpuTracker:
         if gpu.available is None:
             self._recent.clear()
             return
-        if abs(self.taken - self._moved_from) >= STEP_BYTES:
-            self.fell_at = now if self._moved_from - self.taken >= SIGNIFICANT_BYTES // 4 else self.fell_at
-            self._moved_from, self.moved_at = self.taken, gpu.at
+        self._see_movement(now)
         if self.pool and not self.pool.see(gpu):
             self.pool = None
         if gpu.at < self._release.until:
             self._see_release()
         if self.stalled_at and has_grown(self.stalled_at, gpu):
             self.stalled_at = None
-        in_gtt = baseline_of(gpu).spilled or 0
-        self._unspilled = in_gtt if gpu.available >= ROOMY_BYTES or not self._recent else min(in_gtt, self._unspilled)
-        self._recent.append((gpu.at, self.taken))
-        while len(self._recent) > 1 and gpu.at - self._recent[1][0] >= GROWTH_WINDOW_S:
-            self._recent.popleft()
+        self._see_growth()
         if has_just_loaded:
             self.forget_growth()
 
-    def _see_release(self) -> None:
-        release, used = self._release, self.measure.used
-        more = 0 if used is None else max(0, min(release.most, release.used_before - used) - release.seen)
-        release.seen += more
-        if self.pool:
-            self.pool.size += more
-
     def forget_growth(self) -> None:
-        """A load or a render grows fast, and then stops."""
-        self._recent = deque([(self.measure.at, self.taken)] if self._recent else [])
+        """Starts the rate of growth anew, since a load or a render grows fast and then stops."""
+        if self._recent:
+            self._recent = deque([(self.measure.at, self.taken)])
 
     def shortfall(self) -> int:
-        """By how much it is about to run out. Moments in GTT cost little, so a card that spills needs no guess."""
-        gpu, spilled = self.measure, baseline_of(self.measure).spilled
+        """Returns by how much the GPU is about to run out."""
+        gpu = self.measure
         if gpu.available is None or not self._recent:
             return 0
-        if spilled is not None:
-            return max(0, spilled - self._unspilled - NEARLY_OUT_BYTES)
+        # A moment in GTT costs little, so nothing has to be foreseen on a card that spills.
+        if (spilled := gtt_spill(gpu)) is not None:
+            return max(0, spilled - self._gtt_by_choice - NEARLY_OUT_BYTES)
         since, taken = self._recent[0]
         rate = max(0, self.taken - taken) / max(GROWTH_WINDOW_S, gpu.at - since)
         floor = self.thresholds.host_floor if gpu.limit == "host" else NEARLY_OUT_BYTES
         return max(0, int(floor + rate * HORIZON_S) - gpu.available - self.pooled)
 
     def calm_down(self) -> None:
+        """Forgets the last shortage, if it is over."""
         if not is_critical(self.level) and not self.shortfall():
             self.rehearsed.clear()
-            self._fruitless, self.stalled_at = 0, None
+            self._fruitless = 0
+            self.stalled_at = None
 
     def count_eviction(self, *, fruitful: bool) -> bool:
-        """Returns whether this was one too many that freed nothing."""
-        self._fruitless, self.stalled_at = (0, None) if fruitful else (self._fruitless + 1, self.stalled_at)
+        """Counts an eviction, and returns whether it was one too many that freed nothing."""
+        if fruitful:
+            self._fruitless = 0
+            self.stalled_at = None
+            return False
+        self._fruitless += 1
         if self._fruitless < FRUITLESS_LIMIT or self.measure.available is None:
             return False
-        self._fruitless, self.stalled_at = 0, baseline_of(self.measure, self.held)
+        self._fruitless = 0
+        self.stalled_at = baseline_of(self.measure, self.held)
         self.baselines.resume(self.stalled_at)
         return True
+
+    def _see_movement(self, now: float) -> None:
+        if self._moved_from - self.taken >= FALL_BYTES:
+            self.fell_at = now
+        if abs(self.taken - self._moved_from) >= STEP_BYTES:
+            self._moved_from = self.taken
+            self.moved_at = self.measure.at
+
+    def _see_growth(self) -> None:
+        gpu = self.measure
+        in_gtt = gtt_spill(gpu) or 0
+        if (gpu.available or 0) >= ROOMY_BYTES or not self._recent:
+            self._gtt_by_choice = in_gtt
+        self._gtt_by_choice = min(in_gtt, self._gtt_by_choice)
+        self._recent.append((gpu.at, self.taken))
+        while len(self._recent) > 1 and gpu.at - self._recent[1][0] >= GROWTH_WINDOW_S:
+            self._recent.popleft()
+
+    def _see_release(self) -> None:
+        release = self._release
+        if self.measure.used is None:
+            return
+        returned = min(release.most, release.used_before - self.measure.used)
+        more = max(0, returned - release.seen)
+        release.seen += more
+        if self.pool:
+            self.pool.size += more

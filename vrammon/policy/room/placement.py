@@ -13,7 +13,7 @@ class Offer(NamedTuple):
     """What one GPU with known memory can offer."""
 
     gpu: Measure
-    available: int  # less what is reserved
+    available: int  # What can be granted now.
     evictable: int = 0
     unsized_launches: int = 0
 
@@ -23,7 +23,7 @@ def preference(offer: Offer, index: int) -> tuple[bool, int, int, int]:
 
 
 def runtime_total(gpu: Measure, device: Device) -> int:
-    """The size that HIP or CUDA reports for this device, of which vLLM takes its share."""
+    """Returns the size that HIP or CUDA reports for this device, of which vLLM takes its share."""
     if device.size:
         return device.size
     gtt_size = gpu.gtt.size if gpu.gtt and gpu.limit != "vram" else None
@@ -31,33 +31,41 @@ def runtime_total(gpu: Measure, device: Device) -> int:
 
 
 def device_available(offer: Offer, device: Device) -> int:
-    return max(0, min(offer.available, runtime_total(offer.gpu, device)) if device.shares > 1 else offer.available)
+    available = max(0, offer.available)
+    if device.shares > 1:
+        return min(available, runtime_total(offer.gpu, device))
+    return available
 
 
 def choose(
     request: Request, offers: Mapping[str, Offer], users: Callable[[Device], int] = lambda _: 0
 ) -> tuple[Device, ...] | None:
-    """Discrete cards before an iGPU, and within each, what fits now before what needs an eviction."""
-    by_gpu: dict[str, list[Device]] = {}
-    for device in sorted(request.devices, key=lambda device: (users(device), device.index)):
-        offer = offers.get(device.gpu)
-        if offer and (device.shares == 1 or request.need <= runtime_total(offer.gpu, device)):
-            by_gpu.setdefault(device.gpu, []).append(device)
+    """Prefers discrete cards to an iGPU and, within each kind, what fits now to what needs an eviction."""
+    by_gpu = _usable_devices(request, offers, users)
     ranked = sorted(by_gpu, key=lambda gpu: preference(offers[gpu], min(device.index for device in by_gpu[gpu])))
-    for unified_too in (False, True):
-        for evicting in (False, True) if request.evict else (False,):
-            fitting = [
-                _fitting(by_gpu[gpu], offers[gpu], request.need, evicting)
-                for gpu in ranked
-                if unified_too or not offers[gpu].gpu.card.unified
-            ]
+    discrete = [gpu for gpu in ranked if not offers[gpu].gpu.card.unified]
+    for gpus in (discrete, ranked):
+        for evicting in (False, request.evict):
+            fitting = [_fitting(by_gpu[gpu], offers[gpu], request.need, evicting) for gpu in gpus]
             if chosen := _spread([devices for devices in fitting if devices], request.count):
                 return request.devices if request.in_order else chosen
     return None
 
 
+def _usable_devices(
+    request: Request, offers: Mapping[str, Offer], users: Callable[[Device], int]
+) -> dict[str, list[Device]]:
+    """Returns each GPU's devices that are large enough, the least used first."""
+    by_gpu: dict[str, list[Device]] = {}
+    for device in sorted(request.devices, key=lambda device: (users(device), device.index)):
+        offer = offers.get(device.gpu)
+        if offer and (device.shares == 1 or request.need <= runtime_total(offer.gpu, device)):
+            by_gpu.setdefault(device.gpu, []).append(device)
+    return by_gpu
+
+
 def without_fallback(request: Request, offers: Mapping[str, Offer]) -> Request:
-    """Room on an iGPU is no use to a program that will run on the card, and that nobody will tell otherwise."""
+    """Leaves the iGPU out if a card is large enough, since a program that nobody steers will run on the card."""
     cards = {gpu for gpu, offer in offers.items() if not offer.gpu.card.unified and offer.gpu.pool >= request.need}
     return request.on(device for device in request.devices if device.gpu in cards) if cards else request
 
@@ -72,7 +80,7 @@ def _fitting(devices: list[Device], offer: Offer, need: int, evicting: bool) -> 
 
 
 def _spread(by_card: list[list[Device]], count: int) -> tuple[Device, ...] | None:
-    """Devices of one vendor, one from each card before a second from any."""
+    """Takes devices of one vendor, one from each card before a second from any."""
     for vendor in dict.fromkeys(devices[0].vendor for devices in by_card):
         rounds = zip_longest(*(devices for devices in by_card if devices[0].vendor == vendor))
         devices = [device for row in rounds for device in row if device]
