@@ -7,6 +7,7 @@ from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
 from vrammon.machine.drivers import DRIVERS
 from vrammon.machine.facts import PAGE_BYTES, zfs_advice
+from vrammon.monitor.remedies import IF_GONE
 from vrammon.settings.schema import overrides_for
 from vrammon.values.text import GIB, MIB, size_text
 
@@ -26,12 +27,12 @@ def no_gpu(exam: Examination) -> Iterator[Finding]:
 
 
 def unmeasured_gpus(exam: Examination) -> Iterator[Finding]:
-    for gpu in exam.view.measures:
-        if gpu.pressure is None and gpu.state != "asleep" and not gpu.card.withheld:
-            yield Finding(gpu.card.id, f"It cannot be measured: {gpu.cause}.", DRIVERS[gpu.card.vendor].remedy(gpu))
+    for gpu in exam.view.status.gpus:
+        if gpu.remedy:
+            yield Finding(gpu.id, f"It cannot be measured: {gpu.cause}.", gpu.remedy)
     for each in exam.status.gpus:
         if each.lost and all(card.id != each.id for card in exam.view.cards):
-            yield Finding(each.id, "It was there, and has gone.", "Look in `dmesg`. If it was removed, reload vrammon.")
+            yield Finding(each.id, "It was there, and has gone.", IF_GONE)
 
 
 def other_drivers(exam: Examination) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from vrammon.values.messages import stored_message
-from vrammon.values.reports import LEVEL_EVENTS, LOAD_FIELDS, RECEIPT_EVENTS, Event
+from vrammon.values.reports import LEVEL_EVENTS, RECEIPT_EVENTS, Event, fields_of_other_kinds
 from vrammon.values.saved import Saved, Sizes
 
 T = TypeVar("T")
@@ -38,8 +38,9 @@ class _Header(msgspec.Struct):
 
 def _encode(record: object) -> bytes:
     fields = msgspec.to_builtins(record)
-    if isinstance(record, Event) and record.event != "loaded":
-        fields = {name: value for name, value in fields.items() if name not in LOAD_FIELDS}
+    if isinstance(record, Event):
+        left_out = fields_of_other_kinds(record)
+        fields = {name: value for name, value in fields.items() if name not in left_out}
     return msgspec.json.encode({"format": FORMAT} | fields) + b"\n"
 
 

@@ -15,6 +15,7 @@ from vrammon.machine.files import uptime
 from vrammon.machine.identity import command_of
 from vrammon.machine.reader import Reader
 from vrammon.monitor.connections import Connections
+from vrammon.monitor.remedies import with_remedies
 from vrammon.monitor.scans import Scans
 from vrammon.monitor.supervisor import PolicyFault, Supervisor
 from vrammon.monitor.tickets import Ticket
@@ -87,7 +88,7 @@ class Engine:
         return self._failed_rounds >= FAILED_ROUNDS or self._has_been_away
 
     def view(self) -> View:
-        return self.supervisor.policy.view()
+        return with_remedies(self.supervisor.policy.view())
 
     def sleep_no_longer_than(self, seconds: float) -> None:
         self._longest_sleep_s = seconds

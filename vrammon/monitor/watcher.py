@@ -17,7 +17,8 @@ from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
 from vrammon.settings import Settings
 from vrammon.values.models import Traits
-from vrammon.values.reports import Event, Gpu, ServerState, Status, is_receipt
+from vrammon.values.reports import Event, Gpu, ServerState, Status, is_receipt, timestamp
+from vrammon.values.version import VERSION
 
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
 STALLED = "vrammon's loop has stalled"
@@ -56,6 +57,22 @@ class Watcher(Engine):
         gpus = tuple(map(_without_figures, status.gpus)) if self.is_stalled else status.gpus
         servers = tuple(map(self._with_gate, status.servers))
         return structs.replace(status, gpus=gpus, servers=servers, daemon=True, reload_refused=self.reload_refused)
+
+    def record_start(self) -> None:
+        """Records that the daemon has started, which explains a gap in the history before it."""
+        dry_run = " as a dry run" if self.settings.eviction.dry_run else ""
+        start = Event(
+            event="daemon_started",
+            time=timestamp(),
+            gpu="",
+            level="unknown",
+            previous_level=None,
+            pressure=None,
+            available=None,
+            contended=None,
+            message=f"vrammon {VERSION} started{dry_run}",
+        )
+        self._emit(start)
 
     async def _start(self) -> None:
         self._asyncio_loop = asyncio.get_running_loop()

@@ -62,6 +62,7 @@ class Daemon:
         async with AsyncExitStack() as parts:
             parts.callback(self._control.release)  # its lock is the last thing to go
             await parts.enter_async_context(self.watcher)
+            self.watcher.record_start()
             parts.push_async_callback(self.listener.move_to, None)
             parts.push_async_callback(self._close_gates)
             parts.push_async_callback(self._control.stop_serving)

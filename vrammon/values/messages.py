@@ -39,6 +39,17 @@ def stored_message(receipt: Event) -> str:
     return f"{VERBS.get(receipt.outcome or '', 'Unloaded')} {receipt.model}{size}: {receipt.reason}"
 
 
+def receipt_headline(receipt: Event) -> str:
+    """Returns what came of an eviction, in a few words."""
+    if receipt.outcome == "no_effect":
+        return "effect unknown" if receipt.freed_bytes is None else "freed nothing"
+    if receipt.outcome != "freed":
+        return "dry run" if receipt.outcome == "dry_run" else "failed"
+    if receipt.short:
+        return f"freed {size_text(receipt.freed_bytes)} of {size_text(receipt.expected_bytes)}"
+    return f"freed {size_text(receipt.freed_bytes)}" if receipt.freed_bytes else "unloaded"
+
+
 def load_message(load: Event, *, has_gate: bool) -> str:
     """Returns the sentence of a `loaded` event."""
     took = f" ({size_text(load.took_bytes)})" if load.took_bytes else ""

@@ -17,7 +17,7 @@ EVENTS = (
     *LEVEL_EVENTS,
     *RECEIPT_EVENTS,
     *("restored", "spilled", "load_failed", "wait_expired", "server_down", "gpu_lost"),
-    *("loaded", "server_up"),
+    *("loaded", "server_up", "daemon_started"),
 )
 
 
@@ -113,6 +113,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     reserved: int = 0
     waiting: tuple[Waiter, ...] = ()
     lost: bool = False
+    remedy: str | None = None  # What to do if it is gone or cannot be measured.
 
 
 class ServerState(Struct, frozen=True, kw_only=True):
@@ -167,6 +168,7 @@ class Event(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     demanded_by: str | None = None
     message: str = ""
+    short: bool = False  # Only in a receipt: the model freed far less than it held.
     # Only a `loaded` event has the rest. Its `reason` is what it waited for.
     gated: bool | None = None
     client: str | None = None
@@ -178,7 +180,7 @@ class Event(Struct, frozen=True, kw_only=True):
 
 
 SERVER_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason", "demanded_by")
-
+RECEIPT_FIELDS = ("short",)
 LOAD_FIELDS = ("gated", "client", "waited_s", "load_s", "took_bytes", "evicted", "dropped")
 
 
@@ -186,8 +188,15 @@ def is_receipt(event: Event) -> bool:
     return event.event in RECEIPT_EVENTS
 
 
+def fields_of_other_kinds(event: Event) -> tuple[str, ...]:
+    """Returns the names of the fields that only a receipt or only a load has, unless this event is one."""
+    if is_receipt(event):
+        return LOAD_FIELDS
+    return RECEIPT_FIELDS if event.event == "loaded" else (*RECEIPT_FIELDS, *LOAD_FIELDS)
+
+
 def event_fields(event: Event) -> dict[str, object]:
     """Returns the fields that apply to this kind of event."""
-    left_out = () if event.event == "loaded" else LOAD_FIELDS
+    left_out = fields_of_other_kinds(event)
     fields = {name: value for name, value in structs.asdict(event).items() if name not in left_out}
     return fields if event.server else {name: value for name, value in fields.items() if name not in SERVER_FIELDS}

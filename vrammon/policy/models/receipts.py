@@ -6,13 +6,14 @@ from msgspec import structs
 
 from vrammon.policy import notifications
 from vrammon.policy.actions import Emit, Progress
-from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.gpus.tracker import RELEASE_S, GpuTracker
 from vrammon.policy.models.rules import FRUITLESS
-from vrammon.policy.state.accounts import Account
+from vrammon.policy.state.accounts import NOISE_BYTES, Account
 from vrammon.policy.state.demand import Demand
 from vrammon.policy.state.model import Eviction, ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.demands import PressureDemand
+from vrammon.values.messages import receipt_headline
 from vrammon.values.reports import Event, Outcome
 from vrammon.values.text import size_text
 
@@ -86,10 +87,10 @@ def close_eviction(
     account = eviction.account
     if problem:
         receipt = _failed(model, eviction, problem)
-        progress = f"did not go: {problem}"
-    elif account is None or account.had_effect:
-        receipt = _freed(model, eviction, account.freed if account else None)
-        progress = f"freed {size_text(receipt.freed_bytes)}" if receipt.freed_bytes else "has gone"
+        progress = f"was not unloaded: {problem}"
+    elif account is None or account.was_released:
+        receipt = _freed(model, eviction, is_final=not came_back and _has_stopped_falling(state, eviction))
+        progress = receipt_headline(receipt) if receipt.freed_bytes else "is unloaded"
     else:
         receipt = _without_effect(model, eviction, account.freed, came_back=came_back)
         progress = f"freed {size_text(account.freed)}"
@@ -124,8 +125,26 @@ def _open_accounts(state: State) -> Iterator[tuple[Eviction, Account, GpuTracker
             yield eviction, eviction.account, gpu
 
 
-def _freed(model: ModelRecord, eviction: Eviction, freed: int | None) -> Event:
-    message = f"Unloaded {_sized(model.name, freed)} because {eviction.because}"
+def _has_stopped_falling(state: State, eviction: Eviction) -> bool:
+    """Whether the driver has had time to show all that was freed. It has not if the daemon stops in the middle."""
+    if eviction.delisted_at is not None and state.now >= eviction.delisted_at + state.settings.eviction.settle_s:
+        return True
+    return eviction.account is not None and state.now - eviction.account.fell_at >= RELEASE_S
+
+
+def _freed(model: ModelRecord, eviction: Eviction, *, is_final: bool) -> Event:
+    account = eviction.account
+    freed = account.released if account else None
+    unloaded = f"Unloaded {model.name} because {eviction.because}"
+    if account and is_final and account.is_short:
+        message = f"{unloaded}, but that freed {size_text(freed)} of {size_text(account.expected)}"
+        return structs.replace(_receipt(eviction, "freed", message, freed), short=True)
+    if account and account.may_be_masked and account.own_fall:
+        message = f"{unloaded}. It gave up {size_text(account.own_fall)}, of which {size_text(freed)} showed as free"
+    elif account and account.may_be_masked:
+        message = f"{unloaded}. That freed at least {size_text(freed)}, while another program took memory"
+    else:
+        message = f"Unloaded {_sized(model.name, freed)} because {eviction.because}"
     return _receipt(eviction, "freed", message, freed)
 
 
@@ -135,12 +154,17 @@ def _without_effect(model: ModelRecord, eviction: Eviction, freed: int | None, *
         problem = "it was back at once"
     elif freed is None:
         problem = "the GPU could not be read afterwards"
-    message = f"Unloaded {model.name} because {eviction.because}, but {problem or 'that freed nothing'}"
+    unloaded = f"Unloaded {model.name} because {eviction.because}"
+    account = eviction.account
+    if problem is None and account and account.may_be_masked and account.own_fall >= NOISE_BYTES:
+        message = f"{unloaded}. It gave up {size_text(account.own_fall)}, but none of that showed as free"
+    else:
+        message = f"{unloaded}, but {problem or 'that freed nothing'}"
     return _receipt(eviction, "no_effect", message, freed, problem)
 
 
 def _failed(model: ModelRecord, eviction: Eviction, problem: str) -> Event:
-    message = f"Could not unload {model.name}, which was to go because {eviction.because}: {problem}"
+    message = f"Could not unload {model.name}, which was to be evicted because {eviction.because}: {problem}"
     return _receipt(eviction, "failed", message, None, problem)
 
 
