@@ -51,6 +51,9 @@ class Host:
             refusal = f'case "$*" in *"$(cat {folder}/refused 2>/dev/null || echo never)"*) echo no >&2; exit 1; esac'
             (folder / "bin" / name).write_text(f'#!/bin/sh\necho "{name} $*" >> {folder}/calls\n{refusal}\n')
             (folder / "bin" / name).chmod(0o755)
+        for name in ("docker", "podman"):  # The real ones would reach this machine's engine, or set up its storage.
+            (folder / "bin" / name).write_text("#!/bin/sh\nexit 1\n")
+            (folder / "bin" / name).chmod(0o755)
         monkeypatch.delenv("VRAMMON_CONFIG")
         monkeypatch.setattr(sys, "argv", [VRAMMON])
         self.act_as(USER)
