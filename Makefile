@@ -28,6 +28,10 @@ SETUPS_UNIT := $(if $(FOR_SYSTEM),$(DESTDIR)/etc/systemd/system,$(or $(XDG_CONFI
 # `vrammon setup` writes these, so that the service may start and stop the services in its configuration.
 PERMISSION := "$(DESTDIR)/etc/polkit-1/rules.d/50-vrammon-services.rules" \
 	"$(DESTDIR)"/etc/systemd/system/vrammon-container-*.service
+# `vrammon setup` of earlier releases left this file, which would put a removed user back in the group.
+OLD_USERS := $(DESTDIR)/etc/sysusers.d/vrammon.conf
+DROP_OLD_USERS := [ "$$(grep -sv '^m [^ ]* vrammon$$' "$(OLD_USERS)")" != "$$(cat systemd/vrammon.sysusers)" ] || rm "$(OLD_USERS)"
+OWN_CONFIG := $(if $(FOR_SYSTEM),$(CONFIG),$(or $(XDG_CONFIG_HOME),$(HOME)/.config)/vrammon/vrammon.yaml)
 SYSTEMCTL := systemctl$(if $(FOR_SYSTEM),, --user)
 LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 2>&1
 RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
@@ -65,6 +69,7 @@ install-service:
 	install -D -m 644 systemd/vrammon.service "$(UNIT)"
 	sed -i 's|/usr/local|$(PREFIX)|g' "$(UNIT)"
 	install -D -m 644 systemd/vrammon.sysusers "$(USERS)"
+	@$(DROP_OLD_USERS)
 	install -D -m 644 systemd/holders.conf "$(SHARE)/vrammon/holders.conf"
 	[ -e "$(CONFIG)" ] || [ -L "$(CONFIG)" ] || install -D -m 644 config/vrammon.yaml "$(CONFIG)"
 
@@ -73,12 +78,15 @@ uninstall:
 	@if grep -qs '^# Written by `vrammon setup`' "$(SETUPS_UNIT)" && grep -qF "ExecStart=$(COMMAND) " "$(SETUPS_UNIT)"; \
 		then rm "$(SETUPS_UNIT)"; fi
 	$(if $(FOR_SYSTEM),rm -f $(PERMISSION))
+	@$(if $(FOR_SYSTEM),$(DROP_OLD_USERS))
 	rm -rf "$(DESTDIR)$(HOME_DIR)" "$(SHARE)/vrammon"
 	rm -f "$(DESTDIR)$(COMMAND)" "$(UNIT)" "$(USERS)" "$(SHARE)/man/man1/vrammon.1" "$(SHARE)/zsh/site-functions/_vrammon" \
 		"$(SHARE)/bash-completion/completions/vrammon" "$(SHARE)/fish/vendor_completions.d/vrammon.fish"
 	@$(if $(FOR_SYSTEM),if cmp -s config/vrammon.yaml "$(CONFIG)"; then rm "$(CONFIG)"; elif [ -e "$(CONFIG)" ]; then echo "Kept $(CONFIG)"; fi)
 	@if $(LIVE_SYSTEMD); then $(SYSTEMCTL) daemon-reload; fi
 	@echo "Removed. $(if $(FOR_SYSTEM),The history in /var/lib/vrammon and the vrammon user stay,Your configuration and history stay)."
+	@if grep -Eqs '^[^#]*\bgate:' "$(OWN_CONFIG)"; then \
+		echo "The gates are gone. Point their clients at the servers, or swap back the ports that you gave to gates."; fi
 
 DIST ?= dist
 deb:

@@ -56,6 +56,7 @@ def own_environment(monkeypatch, folder, request):
             monkeypatch.delenv(name)
     if not request.node.get_closest_marker("shipping"):  # else each start spends 0.1 s on the system's certificates
         monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.setenv("no_proxy", ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")])))
     (folder / "vrammon.yaml").touch()
     monkeypatch.setenv("VRAMMON_CONFIG", str(folder / "vrammon.yaml"))
     monkeypatch.setenv("VRAMMON_TEST_SYSTEM", str(folder / "system"))

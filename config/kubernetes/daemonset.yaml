@@ -53,8 +53,9 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: sys, mountPath: /host/sys, readOnly: true}
-            - {name: proc, mountPath: /host/proc, readOnly: true}
+            # Without recursiveReadOnly, a mount below these, such as /sys/fs/cgroup, would stay writable.
+            - {name: sys, mountPath: /host/sys, readOnly: true, recursiveReadOnly: IfPossible}
+            - {name: proc, mountPath: /host/proc, readOnly: true, recursiveReadOnly: IfPossible}
             # The whole folder: a file that is mounted with subPath never changes.
             - {name: config, mountPath: /etc/vrammon, readOnly: true}
             - {name: state, mountPath: /var/lib/vrammon}

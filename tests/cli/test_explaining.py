@@ -98,3 +98,43 @@ def test_check_config_blames_the_warning_only_where_that_dropped_critical(produc
     product.configure(f"thresholds: {thresholds}")
     remarks = commands.run("check-config").stderr
     assert "No critical level is in force" in remarks and ("The warning is above" in remarks) == is_blamed
+
+
+STOPPED_BY_COMMANDS = {"kind": "command", "test": ["true"], "unload": ["true"], "interrupt": True}
+SERVICE = {"kind": "service", "unit": "tts.service", "url": "127.0.0.1:1", "interrupt": True}
+
+
+@pytest.mark.parametrize(
+    ("server", "remedy"),
+    [
+        (STOPPED_BY_COMMANDS | {"restore": ["true"]}, "Give it a `url` and a `gate`"),
+        (SERVICE, "Give it a `gate`"),
+        (STOPPED_BY_COMMANDS, None),
+        (SERVICE | {"gate": "127.0.0.1:2"}, None),
+    ],
+)
+def test_check_config_remarks_on_a_ttl_that_never_fires(product, commands, server, remedy):
+    product.configure({"servers": [server | {"name": "tts"}], "models": [{"match": "t*", "ttl": "5m"}]})
+    remarks = " ".join(commands.run("check-config").stderr.split())
+    assert (f"The ttl on 't*' never stops tts, which has no gate. {remedy}" in remarks) == bool(remedy)
+    assert ("ttl" in remarks) == bool(remedy)
+
+
+@pytest.mark.parametrize(
+    ("keys", "takes_any_name", "is_found"),
+    [
+        ({"gate": "0.0.0.0:1"}, False, True),
+        ({"gate": "0.0.0.0:1"}, True, False),
+        ({"gate": "0.0.0.0:1", "hosts": ["gpubox.lan"]}, False, False),
+        ({"gate": "127.0.0.1:1"}, False, False),
+    ],
+)
+def test_doctor_finds_an_ollama_that_would_refuse_host_names(
+    product, commands, card, standins, keys, takes_any_name, is_found
+):
+    ollama = standins.start(Ollama)
+    if takes_any_name:
+        ollama.overrides["/api/version"] = lambda handler: handler.reply(200, {"version": ollama.version})
+    product.configure({"servers": [ollama.entry(**keys)]})
+    remedies = [finding["remedy"] for finding in commands.json("doctor")["findings"]]
+    assert any("`hosts: [" in remedy for remedy in remedies) == is_found

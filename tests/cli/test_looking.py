@@ -134,6 +134,10 @@ def test_doctor_explains_a_sound_machine_and_exits_0(product, machine):
         (lambda machine: (machine.root / "dev/kfd").unlink(), "/dev/kfd"),
         (lambda machine: machine.add_function(DGPU, 0x8086, 0xE20B, "xe"), "CONFIG_CGROUP_DMEM"),
         (lambda machine: machine.add_function(DGPU, 0x8086, 0x56A0, "i915"), "only on xe"),
+        (
+            lambda machine: machine.add_function(DGPU, 0x8086, 0x56A0, "i915"),
+            "i915.force_probe=!56a0 xe.force_probe=56a0",
+        ),
         (lambda machine: machine.add_function(DGPU, 0x10DE, 0x2684, "nouveau"), "nouveau"),
         (lambda machine: machine.add_function(DGPU, 0x1002, 0x744C, "vfio-pci"), "virtual machine"),
     ],

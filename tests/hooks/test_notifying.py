@@ -1,12 +1,14 @@
 """`notify`, through the real Apprise, to a receiver on loopback."""
 
+import ssl
+import subprocess
 from pathlib import Path
 
 from tests.support.in_process import Commands
 from tests.support.machines import DGPU, gib
 from tests.support.product import quick
 from tests.support.standins import Ollama, Webhook
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, program
 
 SECRET = "s3cret"
 
@@ -61,3 +63,28 @@ def test_doctor_sends_a_test_to_each_notify_and_webhook_and_runs_no_command(prod
 
 def test_doctor_says_when_there_is_nothing_to_send_a_test_to(product, card):
     assert "No test was sent" in Commands(product).out("doctor", "--send-test")
+
+
+def test_a_notification_goes_through_the_proxy_that_the_daemon_was_given(product, card, standins):
+    proxy, receiver = standins.start(Webhook), standins.start(Webhook)
+    proxy.overrides["*"] = lambda handler: handler.reply(200)
+    product.configure({"hooks": [{"events": ["evicted"], "notify": url_of(receiver), "timeout": "1m"}]})
+    assert "Sent a test" in product.out("doctor", "--send-test", http_proxy=proxy.url, no_proxy="", NO_PROXY="")
+    assert (proxy.paths(), receiver.requests) == ([f"/{SECRET}"], [])
+
+
+def test_a_notification_trusts_the_certificate_authority_that_the_daemon_was_given(product, card, standins, folder):
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    options = (
+        "-x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    argv = [program("openssl"), "req", *options.split(), "-keyout", key, "-out", certificate]
+    subprocess.run(argv, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    receiver = standins.start(Webhook)
+    receiver._http.socket = context.wrap_socket(receiver._http.socket, server_side=True)
+    receiver.overrides["*"] = lambda handler: handler.reply(200)
+    url = url_of(receiver).replace("json:", "jsons:")
+    product.configure({"hooks": [{"events": ["evicted"], "notify": url, "timeout": "1m"}]})
+    assert "Sent a test" in product.out("doctor", "--send-test", REQUESTS_CA_BUNDLE=str(certificate))

@@ -3,7 +3,7 @@
 import pytest
 
 import vrammon
-from tests.support.standins import Vllm
+from tests.support.standins import Ollama, Vllm
 from tests.support.standins.service import Managers
 from vrammon.setup import units
 from vrammon.values.text import GIB, MIB
@@ -157,3 +157,24 @@ class TestPermission:
         assert "will be removed" in host.setup()
         assert not self.rule.exists()
         assert [path.name for path in self.units.iterdir()] == ["vrammon.service"]
+
+
+def test_a_container_is_told_to_publish_its_own_port_at_the_gates_old_one(host, managers, card):
+    kokoro = running(managers, "kokoro", "docker")
+    host.add(10, "python3", held={card.id: (2 * GIB, 0)}, cgroup=IN_CONTAINER)
+    said = host.setup("--service", "kokoro")
+    (server,) = configured(host)
+    assert f'`ports: ["127.0.0.1:{server.gates[0][1]}:80"]`' in said
+    assert f'the gate must read "0.0.0.0:{kokoro.port}"' in said
+    assert f"http://host.docker.internal:{kokoro.port}" in said
+
+
+def test_an_ollama_in_a_container_that_cannot_be_inspected_gets_advice_on_ports_too(host, managers, standins):
+    ollama = standins.start(Ollama)
+    host.add(10, "ollama", None, "serve", uid=0, cgroup=IN_CONTAINER)
+    host.listen(ollama.port, 0)
+    said = host.setup()
+    (server,) = configured(host)
+    assert f'`ports: ["127.0.0.1:{server.gates[0][1]}:PORT_INSIDE"]`' in said
+    assert f'add "172.17.0.1:{ollama.port}"' in said
+    assert "OLLAMA_HOST" not in said

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import vrammon
-from tests.support.product import VRAMMON, Daemon, http
+from tests.support.product import REPOSITORY, VRAMMON, Daemon, http
 from tests.support.standins import LlamaCpp
 from tests.support.waiting import eventually, program
 from vrammon.setup import units
@@ -131,12 +131,18 @@ class TestAsRoot:
         monkeypatch.setattr(units, "HIDDEN_FROM_THE_SERVICE", ())
         monkeypatch.setattr(units, "why_root_may_not_run_it", lambda: None)  # the clone may lie anywhere
         monkeypatch.setenv("SUDO_USER", "ann")
-        assert "ann may from the next login" in host.setup()
         etc = folder / "system/etc"
-        users = etc / "sysusers.d/vrammon.conf"
-        assert host.changes == [f"systemd-sysusers {users}", *(f"systemctl {verb}" for verb in STARTING)]
+        user = (REPOSITORY / "systemd/vrammon.sysusers").read_text().strip()
+        of_an_earlier_release = etc / "sysusers.d/vrammon.conf"
+        of_an_earlier_release.parent.mkdir(parents=True)
+        of_an_earlier_release.write_text(f"{user}\nm removed vrammon\n")
+        assert "ann may from the next login" in host.setup()
+        assert host.changes == [
+            f"systemd-sysusers --inline {user} m ann vrammon",
+            *(f"systemctl {verb}" for verb in STARTING),
+        ]
         assert "User=vrammon\n" in (etc / "systemd/system/vrammon.service").read_text()
-        assert users.read_text().endswith("m ann vrammon\n") and (etc / "vrammon/vrammon.yaml").exists()
+        assert not of_an_earlier_release.exists() and (etc / "vrammon/vrammon.yaml").exists()
 
 
 class TestBesideADaemon:

@@ -9,6 +9,8 @@ from tests.support.product import REPOSITORY, http
 from tests.support.restarts import WAITING_FOR_ANSWERS, Chat, Poller
 
 CALLING_MAKE = ("MAKEFLAGS", "MAKELEVEL", "ARGS", "DESTDIR", "PREFIX")
+# What `setup` of an earlier release left in /etc/sysusers.d, for a user who has since been taken out of the group.
+OLD_USERS = 'u vrammon - "vrammon GPU memory monitor" /var/lib/vrammon\nm stranger vrammon\n'
 
 
 def run(*argv, cwd=None, **variables):

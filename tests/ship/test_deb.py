@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.ship.steps import chat_through_the_gate, cuts_nothing, files_under, make, succeed
+from tests.ship.steps import OLD_USERS, chat_through_the_gate, cuts_nothing, files_under, make, succeed
 from tests.support.waiting import eventually, program
 from vrammon.values.version import VERSION
 
@@ -72,8 +72,10 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
     eventually(lambda: systemd.run("cat", HISTORY).stdout)
     kept = systemd.out("cat", CONFIG, HISTORY)
 
+    systemd.put("sysusers.d/vrammon.conf", OLD_USERS)
     cuts_nothing(systemd, ollama_under_systemd, status, lambda: systemd.out("dpkg", "--install", "/out/later.deb"))
     assert re.findall(r'"version": "(.*?)"', systemd.log) == [VERSION, LATER]
+    assert systemd.out("id", "-Gn", "stranger") == "stranger"
     assert [systemd.show(name) for name in ("UnitFileState", "SubState")] == ["enabled", "running"]
     assert systemd.out("cat", CONFIG, HISTORY) == kept
     receipts = json.loads(systemd.out("vrammon", "history", "--json", user="member"))["receipts"]
@@ -83,7 +85,7 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
     # The overlay marks what it hides with a character device.
     in_usr = "find", "/.changes/usr", "/usr/lib/systemd/system", "-name", "*vrammon*", "-not", "-type", "c"
     assert "/usr/bin/vrammon" in systemd.out(*in_usr)
-    systemd.out("dpkg", "--remove", "vrammon")
+    assert "swap back the ports" in systemd.out("dpkg", "--remove", "vrammon")
     assert (systemd.show("ActiveState"), systemd.out(*in_usr)) == ("inactive", "")
     assert systemd.out("cat", CONFIG, HISTORY) == kept
 
@@ -91,4 +93,4 @@ def test_install_setup_upgrade_remove_and_purge(package, unpacked, systemd, olla
         systemd.put(path, "")
     systemd.out("dpkg", "--purge", "vrammon")
     left = systemd.out("find", "/etc", "/var", "-name", "*vrammon*", "-not", "-name", "vrammon.service.d")
-    assert left == "/etc/sysusers.d/vrammon.conf"  # `setup` wrote it, and it stays with the user
+    assert left == ""

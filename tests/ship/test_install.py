@@ -47,6 +47,8 @@ def test_install_honours_prefix_and_neither_it_nor_uninstall_touches_a_users_con
     config, where = stage / "etc/vrammon/vrammon.yaml", (f"DESTDIR={stage}", "PREFIX=/opt/gpu")
     config.parent.mkdir(parents=True)
     config.write_text("interval: 2s\n")
+    (stage / "etc/sysusers.d").mkdir()
+    (stage / "etc/sysusers.d/vrammon.conf").write_text("u vrammon 486\n")
 
     make("install", *where, **offline)
     unit = (stage / "opt/gpu/lib/systemd/system/vrammon.service").read_text()
@@ -54,8 +56,8 @@ def test_install_honours_prefix_and_neither_it_nor_uninstall_touches_a_users_con
     assert (stage / "opt/gpu/bin/vrammon").read_text().startswith("#!/opt/gpu/lib/vrammon/bin/python")
     assert (stage / "opt/gpu/lib/sysusers.d/vrammon.conf").exists()
 
-    make("uninstall", *where)
-    assert files_under(stage) == ["etc/vrammon/vrammon.yaml"]
+    assert "The gates are gone" not in make("uninstall", *where)
+    assert files_under(stage) == ["etc/sysusers.d/vrammon.conf", "etc/vrammon/vrammon.yaml"]
     assert config.read_text() == "interval: 2s\n"
 
 

@@ -25,7 +25,7 @@ POD_UID = "3f2a9c1e-7b44-4d0a-9e11-5c8d2b6a7f90"
 NODES = {
     "plain": ({}, None),
     "amd": ({}, "amd.com/gpu"),
-    "nvidia": ({"nvidia.com/gpu.present": "true"}, "nvidia.com/gpu"),
+    "nvidia": ({"nvidia.com/gpu.present": "true", "vrammon-gate": "true"}, "nvidia.com/gpu"),
     "control": ({}, "node-role.kubernetes.io/control-plane"),
     "windows": ({"kubernetes.io/os": "windows"}, None),
 }
@@ -185,6 +185,18 @@ def test_linux_nodes_get_a_pod_that_is_restricted_but_for_its_host_paths(cluster
     complaints = cluster.run(*label, "pod-security.kubernetes.io/enforce=restricted").stderr
     assert re.findall(r"other pods\): (.*)", complaints) == ["restricted volume types"]
     assert pods["amd"]["spec"]["containers"][0]["resources"]["limits"].keys() == {"cpu", "memory"}
+    mounts = pods["amd"]["spec"]["containers"][0]["volumeMounts"]
+    assert [each["recursiveReadOnly"] for each in mounts if each["mountPath"].startswith("/host/")] == [
+        "IfPossible"
+    ] * 2
+
+
+def test_the_gates_service_selects_only_the_nodes_that_have_the_server(cluster, folder):
+    cluster.deploy(with_component(folder, "gate"))
+    ((node, pod),) = cluster.pods(1).items()
+    wanted = eventually(lambda: cluster.get("daemonset/vrammon")["status"]["desiredNumberScheduled"])
+    assert (node, wanted) == ("nvidia", 1)
+    assert cluster.get("service/vrammon-gate")["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
 
 
 def test_the_manuals_kustomization_applies_with_every_component(cluster, folder):

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import yaml
 
-from tests.ship.steps import chat_through_the_gate, cuts_nothing, files_under, run
+from tests.ship.steps import OLD_USERS, chat_through_the_gate, cuts_nothing, files_under, run
 from tests.support.private_systemd import BOOT_SCRIPT
 from tests.support.product import REPOSITORY, http, quick
 from tests.support.restarts import WAITING_FOR_ANSWERS, Chat, Poller, connection_to
@@ -276,7 +276,15 @@ def test_make_setup_as_root_then_an_upgrade_and_removal(systemd, source, ollama_
     assert systemd.show("MainPID") not in (first, "0")
     assert systemd.status()["servers"][0]["gate"] == status["servers"][0]["gate"]
 
-    assert "Kept /etc/vrammon/vrammon.yaml" in systemd.out("make", "-C", "/out/clone", "uninstall")
+    assert "vrammon" in systemd.out("id", "-Gn", "member")
+    systemd.out("gpasswd", "--delete", "member", "vrammon")
+    systemd.out("systemd-sysusers")
+    assert systemd.out("id", "-Gn", "member") == "member"
+
+    systemd.put("sysusers.d/vrammon.conf", OLD_USERS)
+    said = systemd.out("make", "--silent", "-C", "/out/clone", "uninstall")
+    assert "Kept /etc/vrammon/vrammon.yaml" in said and "swap back the ports" in said
+    assert not systemd.exists("/etc/sysusers.d/vrammon.conf")
     assert [systemd.show(name) for name in ("LoadState", "ActiveState")] == ["not-found", "inactive"]
     assert files_under(folder / "local") == [] and systemd.exists("/var/lib/vrammon")
     assert not systemd.exists("/etc/systemd/system/multi-user.target.wants/vrammon.service")

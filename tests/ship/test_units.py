@@ -3,11 +3,14 @@
 import re
 
 import pytest
+import yaml
 
 from tests.ship.steps import run, succeed
 from tests.support.private_systemd import BOOT_SCRIPT
 from tests.support.product import REPOSITORY
 from tests.support.waiting import program
+from vrammon.service.daemon import AFTER_ANSWERS_S
+from vrammon.settings import Settings
 
 UNITS = REPOSITORY / "systemd"
 
@@ -27,3 +30,11 @@ def test_the_unit_is_hardened():
 def test_the_boot_script_refuses_to_be_run_by_hand(folder):
     done = run("sh", BOOT_SCRIPT, folder / "absent")  # without its guard, it would stop at the folder
     assert (done.returncode, done.stderr.split(":")[0]) == (2, "Refusing to run")
+
+
+def test_every_supervisor_allows_a_stop_the_time_that_it_needs():
+    needed_s = round(Settings().stop_timeout_s + AFTER_ANSWERS_S)
+    for unit in ("vrammon.service", "vrammon-user.service"):
+        assert f"\nTimeoutStopSec={needed_s}s\n" in (UNITS / unit).read_text()
+    daemon_set = yaml.safe_load((REPOSITORY / "config/kubernetes/daemonset.yaml").read_text())
+    assert daemon_set["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == needed_s

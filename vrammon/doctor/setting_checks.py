@@ -33,12 +33,25 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
         if rule.pinned and not (first := settings.models[patterns.first([rule.match]) or 0]).pinned:
             problem = f"The pin on {rule.match!r} never counts, because {first.match!r} matches first."
             yield Finding(SUBJECT, problem, "Move the pin above it.")
+    yield from _ttls_that_never_fire(settings, patterns)
     commands = [hook.command for hook in settings.hooks]
     commands += [argv for each in settings.servers for argv in (each.test, each.unload, each.restore, each.busy)]
     for program in dict.fromkeys(argv[0] for argv in commands if argv):
         if not shutil.which(program):
             remedy = "Give an executable's path, with each argument as an item of its own."
             yield Finding(SUBJECT, f"The program {program!r} cannot be run from here.", remedy)
+
+
+def _ttls_that_never_fire(settings: Settings, patterns: Patterns) -> Iterator[Finding]:
+    """Finds a `ttl` on a server that vrammon would start again, because no request can."""
+    for server in settings.servers:
+        is_restored = (server.kind == "service" or server.restore) and not server.gates
+        place = patterns.first([server.name])
+        if is_restored and place is not None and settings.models[place].ttl_s:
+            problem = f"The ttl on {settings.models[place].match!r} never stops {server.name}, which has no gate."
+            keys = "`gate`" if server.url else "`url` and a `gate`"
+            remedy = f"Give it a {keys}, so that a request starts it again, or a rule of its own without `ttl`."
+            yield Finding(f"server {server.name}", problem, remedy)
 
 
 def open_gates(settings: Settings) -> Iterator[Finding]:

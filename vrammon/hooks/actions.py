@@ -18,6 +18,10 @@ from vrammon.values.reports import Event, event_fields
 
 Action = Callable[[Event], Awaitable[None]]
 
+# Apprise sends with requests, which finds a proxy and a private certificate authority by these variables.
+PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+AUTHORITY_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+NETWORK_VARIABLES = (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *AUTHORITY_VARIABLES)
 NOTICE_TYPES = {"ok": "success", "restored": "success", "evicted": "info", "test": "info", "warning": "warning"}
 
 
@@ -74,6 +78,7 @@ async def ask_apprise(url: str, timeout_s: float, **notice: str) -> None:
     """Without a notice, it only reads the URL."""
     argv, order = (sys.executable, "-P", notifier.__file__), msgspec.json.encode({"url": url, **notice})
     variables = {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))}  # where this program finds Apprise
+    variables |= {name: os.environ[name] for name in NETWORK_VARIABLES if name in os.environ}
     try:
         status = (await children.run(argv, timeout_s, capture=None, stdin=order, variables=variables)).status
     except CallTimeout:

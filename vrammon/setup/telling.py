@@ -8,9 +8,9 @@ from vrammon.discovery.placement import GATE_CANNOT_TELL, gpus_key_remedy, needs
 from vrammon.machine.files import Files
 from vrammon.machine.reader import Reader
 from vrammon.servers import KINDS
-from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.settings import places, units
 from vrammon.setup.editing import others_may_read
+from vrammon.setup.moving import how_to_swap_ports
 from vrammon.setup.offers import Offer
 from vrammon.setup.proposal import Proposal
 from vrammon.values.addresses import address_text
@@ -105,28 +105,18 @@ def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
             yield f"  {file} ({access if for_the_service else 'mode 600'})"
     gated = [entry for entry in proposal.entries if "gate" in entry]
     for entry in gated:
-        if entry["kind"] == "service":
-            yield ""
-            yield f"Point all of {name_of(entry)}'s clients at http://{entry['gate']}"
-            yield "  A request that goes around the gate does not start it, and a stop can cut that request."
-            continue
-        name, adapter, port = name_of(entry), KINDS[str(entry["kind"])], units.url_address(str(entry["url"]))[1]
-        assert issubclass(adapter, HttpAdapter)
-        host = next(each.sighting.hosts[port] for each in proposal.survey.found if each.url == entry["url"])
-        gate_port = int(str(entry["gate"]).rpartition(":")[2])
-        setting = adapter.port_setting.format(port=gate_port, address=address_text((host, gate_port)))
+        name = name_of(entry)
         yield ""
-        yield f"Point {name}'s clients at http://{entry['gate']}"
-        yield f"  Or leave the clients as they are, and give the gate port {port} instead:"
-        yield f"  1. Stop {name}."
-        yield "  2. Swap the two ports in its entry, and run `vrammon setup` again."
-        if host != units.LOOPBACK:
-            yield f'     For the clients that it has now, the gate must read "{address_text((host, port))}".'
-        yield f"  3. Start {name} with {setting}"
+        if entry["kind"] == "service":
+            yield f"Point all of {name}'s clients at http://{entry['gate']}"
+            yield "  A request that goes around the gate does not start it, and a stop can cut that request."
+        else:
+            yield f"Point {name}'s clients at http://{entry['gate']}"
+        yield from how_to_swap_ports(name, entry, proposal.survey)
     if gated:
         yield ""
         yield "A gate makes room before a model loads. Whoever can reach a gate can make other"
-        yield "servers' models go, and a gate is down while vrammon is."
+        yield "servers' models go, and a gate is down while vrammon is stopped."
     if proposal.settings.eviction.dry_run:
         yield ""
         yield "This is a dry run: `vrammon history` shows what would have been evicted, and nothing is."

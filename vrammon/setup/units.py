@@ -87,11 +87,17 @@ class Service:
         return self.path.exists() and self.path.read_text(errors="replace") == self.unit_to_write()
 
     def add_user(self) -> None:
-        if self.is_system:
-            earlier = self._users.read_text() if self._users.exists() else _template("vrammon.sysusers")
-            member = f"m {self.member} {GROUP}\n" if self.member else ""
-            write_for_all(self._users, earlier + member * (member not in earlier))
-            run("systemd-sysusers", str(self._users))
+        """Makes the service's user, and adds the member once. From a file, a removed member would be added again."""
+        if not self.is_system:
+            return
+        user = _template("vrammon.sysusers")
+        if self._users.exists():
+            if re.sub(rf"(?m)^m \S+ {GROUP}\n", "", self._users.read_text(errors="replace")) == user:
+                self._users.unlink()  # An earlier release's `setup` wrote it.
+            else:
+                run("systemd-sysusers", str(self._users))
+        membership = [f"m {self.member} {GROUP}"] if self.member else []
+        run("systemd-sysusers", "--inline", user.strip(), *membership)
 
     def start(self) -> None:
         if unit := self.unit_to_write():

@@ -32,7 +32,11 @@ class Intel(Driver):
     @classmethod
     def why_unclaimed(cls, function: Function) -> tuple[str, str] | None:
         problem = f"Intel's cards show their memory only on xe, and this one is on {function.driver or 'no driver'}."
-        return None if function.address.startswith(INTEGRATED) else (problem, "Bind it to xe.")
+        if function.address.startswith(INTEGRATED):
+            return None
+        # xe takes an Arc A card only when forced to (require_force_probe in xe_pci.c), and i915 must be told not to.
+        options = f"i915.force_probe=!{function.device:04x} xe.force_probe={function.device:04x}"
+        return problem, f"Bind it to xe. An Arc A card needs `{options}` on the kernel's command line for that."
 
     def cards(self, functions: Sequence[Function]) -> list[Card]:
         """Level Zero numbers the discrete cards first, by address, and those on i915 too."""
