@@ -19,6 +19,7 @@ SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes test-servic
 
 HOME_DIR := $(PREFIX)/lib/vrammon
 DRAFT := $(DESTDIR)$(HOME_DIR).new
+REPLACED := $(DESTDIR)$(HOME_DIR).old
 COMMAND := $(PREFIX)/bin/vrammon
 SHARE := $(DESTDIR)$(PREFIX)/share
 UNIT := $(DESTDIR)$(PREFIX)/lib/systemd/system/vrammon.service
@@ -56,12 +57,16 @@ install: install-program $(if $(FOR_SYSTEM),install-service)
 	@$(if $(FOR_SYSTEM)$(findstring :$(PREFIX)/bin:,:$(PATH):),,echo "Add $(PREFIX)/bin to your PATH.")
 
 # It is built beside the last copy, which a failed download therefore leaves working.
+# The last copy is moved before it is deleted, which takes seconds, so that the service can restart meanwhile.
 install-program:
 	umask 022 && $(SERVICE_PYTHON) -m venv --clear "$(DRAFT)"
 	umask 022 && "$(DRAFT)/bin/python" $(PIP) . || { rm -rf "$(DRAFT)"; exit 1; }
 	umask 022 && "$(DRAFT)/bin/python" -I config/shell_help.py "$(SHARE)"
 	find "$(DRAFT)/bin" -type f -delete
-	rm -rf "$(DESTDIR)$(HOME_DIR)" && mv "$(DRAFT)" "$(DESTDIR)$(HOME_DIR)"
+	rm -rf "$(REPLACED)"
+	[ ! -e "$(DESTDIR)$(HOME_DIR)" ] || mv "$(DESTDIR)$(HOME_DIR)" "$(REPLACED)"
+	mv "$(DRAFT)" "$(DESTDIR)$(HOME_DIR)"
+	rm -rf "$(REPLACED)"
 	install -D -m 755 /dev/null "$(DESTDIR)$(COMMAND)"
 	printf '#!%s/bin/python -I\nfrom vrammon.cli import main\n\nmain()\n' "$(HOME_DIR)" > "$(DESTDIR)$(COMMAND)"
 
