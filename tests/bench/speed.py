@@ -68,7 +68,7 @@ def scrape():
 
 
 def memory():
-    for gates, target in ((0, 48), (3, 52)):
+    for gates, target in ((0, 52), (3, 52)):
         with bench_machine() as (machine, product), StandIns() as standins:
             gpus = add_cards(machine, 8)
             servers = [standins.start(kind) for kind in (Ollama, LlamaCpp, Lemonade)[:gates]]

@@ -25,9 +25,13 @@ class Policy:
         state.actions = []
         orders.end_pins(state)
         queue.drop_kept_places(state)
+        is_repeat = _is_repeat(state, event)
+        demands = len(state.demands)
         _take_in(state, event)
         evictions.pass_time(state)
-        serving.serve(state)
+        # Planning for every waiting demand is the costly part of a step, and each reading does it anyway.
+        if state.demands and (not is_repeat or state.actions or len(state.demands) != demands):
+            serving.serve(state)
         if _is_at_work(state):
             state.busy_at = state.now
         schedule.plan_ahead(state)
@@ -87,6 +91,17 @@ def _take_in(state: State, event: events.PolicyEvent) -> None:
             persistence.resume(state, event.saved, event.sizes)
         case events.Stopping():
             persistence.stop(state)
+
+
+def _is_repeat(state: State, event: events.PolicyEvent) -> bool:
+    """Whether the event shows the machine as the policy already knows it."""
+    match event:
+        case events.ModelsListed() if server := state.servers.get(event.server):
+            return bool(server.up) and event.listing == server.listing
+        case events.ProcessesScanned():
+            return event.processes == state.processes
+        case _:
+            return isinstance(event, events.Patrol)
 
 
 def _patrol(state: State) -> None:

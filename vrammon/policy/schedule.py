@@ -98,9 +98,9 @@ def _reading_period_s(state: State) -> float:
 
 def _listing_period_s(state: State, server: ServerRecord) -> float:
     models = server.models.values()
-    if any(model.eviction and (not model.eviction.overdue or state.demands) for model in models):
+    if state.leaving and any(model.eviction and (not model.eviction.overdue or state.demands) for model in models):
         return LEAVING_S
-    if any(_is_followed_closely(state, model) for model in models):
+    if (state.loading or state.demands) and any(_is_followed_closely(state, model) for model in models):
         return LOADING_S
     if state.demands and any(model.is_busy or model.phase == "loading" for model in models):
         return AWAITED_S

@@ -50,10 +50,13 @@ def serve(state: State) -> None:
     waiting = Queue(state)
     for demand in queue.in_order(state):
         demand.closes = frozenset()
+        actions = len(state.actions)
         plan = _plan(state, demand, waiting)
         if isinstance(plan, Evict | Wait) and _has_expired(state, demand):
             plan = _expire(state, demand)
         plans.follow(state, demand, plan)
+        if len(state.actions) > actions:  # Every grant and every eviction comes with an action.
+            waiting.forget_ledgers()
 
 
 def _plan(state: State, demand: Demand, waiting: Queue) -> Plan:

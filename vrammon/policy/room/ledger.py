@@ -7,7 +7,7 @@ progress, so nothing has to work out how much of a grant has been taken by now:
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import holdings, reservations
@@ -33,6 +33,9 @@ class Ledger:
     def floor(self) -> int:
         """The host RAM that a grant should leave available, where host RAM is the limit."""
         return self.gpu.thresholds.host_floor if self.gpu.measure.limit == "host" else 0
+
+    def copy(self) -> "Ledger":
+        return replace(self, commitments=dict(self.commitments), launches=dict(self.launches))
 
     def freed_by(self, models: Collection[ModelRecord]) -> int:
         """Returns the most that evicting these models would make grantable, beyond what is returning anyway."""

@@ -33,6 +33,7 @@ class Queue:
     def __init__(self, state: State) -> None:
         self._state = state
         self._claims: list[Claim] = []
+        self._ledgers: dict[str, Ledger] = {}  # They hold until a demand changes the state.
         # The first request that waits for room for each model, and why it waits.
         self.awaited: dict[Key, tuple[Demand, Wait]] = {}
         self.launches: list[tuple[str, set[str]]] = []  # Each launch that waits for others to end, with its GPUs.
@@ -40,12 +41,17 @@ class Queue:
     def claim(self, sizes: Mapping[str, int], victims: Collection[ModelRecord] = ()) -> None:
         self._claims.append(Claim(sizes, victims))
 
+    def forget_ledgers(self) -> None:
+        self._ledgers.clear()
+
     def is_claimed(self, gpu: str) -> bool:
         return any(gpu in claim.bytes for claim in self._claims)
 
     def ledger(self, gpu: GpuTracker) -> Ledger:
         """Returns the GPU's ledger, less what the earlier demands have claimed."""
-        ledger = ledger_of(self._state, gpu)
+        if gpu.id not in self._ledgers:
+            self._ledgers[gpu.id] = ledger_of(self._state, gpu)
+        ledger = self._ledgers[gpu.id].copy()
         for claim in self._claims:
             left = ledger.grantable + ledger.returning + ledger.freed_by(claim.victims) - claim.bytes.get(gpu.id, 0)
             # What is free now and not needed once the victims have gone may be granted to a later demand.
