@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct, field
 
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.service_containers import PROGRAMS, runtime_variables
-from vrammon.servers.service_manager import query
+from vrammon.servers.service.containers import PROGRAMS, runtime_variables
+from vrammon.servers.service.manager import query
 from vrammon.values.addresses import Address
 
 # Only these fields are asked for, because a container's environment holds secrets.

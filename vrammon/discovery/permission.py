@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.service_containers import Container
-from vrammon.servers.service_manager import query
-from vrammon.servers.service_permission import HELPER_PATTERN, RULE_FILE, UNIT_FOLDER, allowed_orders, permission_files
-from vrammon.servers.service_units import Unit
+from vrammon.servers.service.containers import Container
+from vrammon.servers.service.manager import query
+from vrammon.servers.service.permission import HELPER_PATTERN, RULE_FILE, UNIT_FOLDER, allowed_orders, permission_files
+from vrammon.servers.service.units import Unit
 from vrammon.settings import Settings, places
 
 FIRST_POLKIT_WITH_RULES = 106  # polkit's versions were 0.105, 0.106 and so on up to 0.120, and then 121.

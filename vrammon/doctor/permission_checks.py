@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from vrammon.discovery.permission import INSTALL_POLKIT, has_polkit, needed_permission
 from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
-from vrammon.servers.service_names import DAEMON_USER
-from vrammon.servers.service_permission import ACTION
+from vrammon.servers.service.names import DAEMON_USER
+from vrammon.servers.service.permission import ACTION
 from vrammon.settings import Settings, places
 
 SUBJECT = "permission"

@@ -18,8 +18,8 @@ from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import bearer_key
 from vrammon.plumbing.tasks import Tasks
 from vrammon.servers.adapter import Adapter
-from vrammon.servers.service import Service
-from vrammon.servers.service_callers import objection_to
+from vrammon.servers.service.adapter import Service
+from vrammon.servers.service.callers import objection_to
 
 HEALTHY = b'{"status":"ok"}'
 FETCH_TIMEOUT_S = 10.0  # This is for one passive path. The service may be busy with the request that started it.

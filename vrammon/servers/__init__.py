@@ -11,7 +11,7 @@ from vrammon.servers.llamacpp import LlamaCpp
 from vrammon.servers.llamaswap import LlamaSwap
 from vrammon.servers.lmstudio import LmStudio
 from vrammon.servers.ollama import Ollama
-from vrammon.servers.service import Service
+from vrammon.servers.service.adapter import Service
 from vrammon.servers.vllm import Vllm
 
 KINDS: dict[str, type[Adapter]] = {

@@ -6,7 +6,7 @@ from zlib import crc32
 from msgspec import structs
 
 from vrammon.servers.adapter import CHEAP, Adapter
-from vrammon.servers.service import Service
+from vrammon.servers.service.adapter import Service
 from vrammon.values.models import Abilities, Listed, ServerSettings, Wanted
 
 
@@ -19,7 +19,7 @@ class CommandServer(Adapter):
         return Service(settings) if settings.url else super().__new__(cls)
 
     def __init__(self, settings: ServerSettings) -> None:
-        from vrammon.servers.service_commands import Commands
+        from vrammon.servers.service.commands import Commands
 
         super().__init__(settings)
         self.traits = structs.replace(

@@ -16,8 +16,8 @@ from vrammon.machine.reader import Reader
 from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import Client
 from vrammon.servers import service_names
-from vrammon.servers.service_containers import MADE_WITH_RM
-from vrammon.servers.service_units import Unit
+from vrammon.servers.service.containers import MADE_WITH_RM
+from vrammon.servers.service.units import Unit
 from vrammon.settings import Settings
 from vrammon.values.addresses import Address
 from vrammon.values.hardware import Process

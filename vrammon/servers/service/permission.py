@@ -3,8 +3,8 @@
 import json
 from collections.abc import Collection, Mapping
 
-from vrammon.servers.service_containers import arguments_for
-from vrammon.servers.service_names import DAEMON_USER, HELPER_PREFIX, VERBS, Verb, helper_output, helper_unit
+from vrammon.servers.service.containers import arguments_for
+from vrammon.servers.service.names import DAEMON_USER, HELPER_PREFIX, VERBS, Verb, helper_output, helper_unit
 
 ACTION = "org.freedesktop.systemd1.manage-units"
 # The paths are relative to the root. The Makefile and the Debian package remove the same files.

@@ -22,7 +22,7 @@ class Service(HttpAdapter):
     body_fields: ClassVar[WantedFields] = {}
 
     def __init__(self, settings: ServerSettings) -> None:
-        from vrammon.servers.service_lifecycle import Lifecycle
+        from vrammon.servers.service.lifecycle import Lifecycle
 
         super().__init__(settings)
         self.lifecycle = Lifecycle(settings, self._probe)
@@ -66,7 +66,7 @@ class Service(HttpAdapter):
         return Use(self.traits.name)
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
-        from vrammon.servers.service_callers import objection_to
+        from vrammon.servers.service.callers import objection_to
 
         if await objection_to(headers, self.settings.api_key_file):
             return None

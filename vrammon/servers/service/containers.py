@@ -13,9 +13,9 @@ from pathlib import Path
 
 from vrammon.plumbing import children
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.service_manager import ASK_TIMEOUT_S, STOP_TIMEOUT_S, Manager, RunState, query
-from vrammon.servers.service_names import Verb, helper_output, helper_unit, is_daemon_user
-from vrammon.servers.service_units import first_line, systemctl
+from vrammon.servers.service.manager import ASK_TIMEOUT_S, STOP_TIMEOUT_S, Manager, RunState, query
+from vrammon.servers.service.names import Verb, helper_output, helper_unit, is_daemon_user
+from vrammon.servers.service.units import first_line, systemctl
 
 PROGRAMS = ("docker", "podman")
 # These choose the engine or its storage, as for rootless Docker.

@@ -7,8 +7,8 @@ from typing import Literal
 
 from vrammon.plumbing import children
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.service_manager import STOP_TIMEOUT_S, Manager, NotPermitted, RunState, query
-from vrammon.servers.service_names import is_daemon_user
+from vrammon.servers.service.manager import STOP_TIMEOUT_S, Manager, NotPermitted, RunState, query
+from vrammon.servers.service.names import is_daemon_user
 
 PROPERTIES = "Id,LoadState,ActiveState,SubState,Result,ExecMainStatus,MainPID,InvocationID,Transient"
 # systemd's words when polkit says no, when it would ask for a password, and when it is not installed.

@@ -2,7 +2,7 @@
 
 from vrammon.plumbing import children
 from vrammon.plumbing.errors import CallError
-from vrammon.servers.service_manager import Manager, RunState
+from vrammon.servers.service.manager import Manager, RunState
 from vrammon.values.models import ServerSettings
 
 TEST_TIMEOUT_S = 5.0  # `test` and `busy` run every 2 s.

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Literal
 
 from vrammon.plumbing.errors import CallError, CallTimeout
-from vrammon.servers.service_commands import Commands
-from vrammon.servers.service_containers import Container
-from vrammon.servers.service_manager import Manager, NotPermitted, RunState
-from vrammon.servers.service_units import Unit
+from vrammon.servers.service.commands import Commands
+from vrammon.servers.service.containers import Container
+from vrammon.servers.service.manager import Manager, NotPermitted, RunState
+from vrammon.servers.service.units import Unit
 from vrammon.values.models import ServerSettings
 
 PROBE_S = 0.05  # A request waits at most this long after the service has become ready.

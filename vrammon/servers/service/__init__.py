@@ -1,0 +1,1 @@
+"""A systemd unit, a container or a command that frees its memory only by stopping."""
