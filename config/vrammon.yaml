@@ -9,6 +9,7 @@ thresholds:
   host_floor: 1GiB # on an APU, less free RAM than this is critical at once
 
 eviction:
+  # when: contended # `vrammon setup` chooses this when it adds the first server
   dry_run: false # true: decide and report, but unload nothing
   max_wait: 4m # how long a request waits at a gate
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.gated import household
+from tests.support.gated import ask, gated, household, resident
 from tests.support.world import World
 
 LONG = "num_ctx=16384"
@@ -251,3 +251,15 @@ def test_the_end_of_a_last_answer_is_not_taken_for_a_return(answer_s):
     world.run(30)
     assert launch.granted
     assert [receipt.outcome for receipt in world.receipts] == ["freed"]
+
+
+def test_a_model_whose_process_is_not_known_as_its_own_is_counted_once():
+    world = gated({"boxed": 6, "small": 4})
+    world.show("boxed", 10)
+    world.show("trainer", 50)
+    resident(world, "boxed").run(60)
+    world.launch(12, pid=50, hold=True)
+    world.run(5).take("trainer", 12)
+    ticket = ask(world.run(10), "small")
+    assert world.run(10).evicted == []
+    assert ticket.outcome == "served"

@@ -9,6 +9,8 @@ from vrammon.setup.editing import with_dry_run, with_servers
 NEW = '{kind: vllm, url: "http://127.0.0.1:8000"}'
 ENTRIES = [{"kind": "vllm", "url": "http://127.0.0.1:8000"}]
 
+SHIPPED = (REPOSITORY / "config/vrammon.yaml").read_text()
+
 
 @pytest.mark.parametrize(
     ("before", "after"),
@@ -125,7 +127,13 @@ def test_a_dry_run_is_shown_written_and_explained(host, ollama_standin):
 
 @pytest.mark.parametrize(
     ("before", "options", "when"),
-    [(None, (), "running_out"), (None, ("--no-gates",), "contended"), ("", (), "contended")],
+    [
+        (None, (), "running_out"),
+        (None, ("--no-gates",), "contended"),
+        ("", (), "contended"),
+        (SHIPPED, (), "running_out"),
+    ],
+    ids=["no file", "no gates", "an empty file", "the shipped example"],
 )
 def test_only_a_new_configuration_with_gates_evicts_when_running_out(host, ollama_standin, before, options, when):
     if before is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from typing import Any
 
 from vrammon.doctor.finding import Finding
 from vrammon.hooks.actions import action_of, ask_apprise
@@ -43,7 +44,7 @@ def unreadable_notify_urls(settings: Settings) -> Iterator[Finding]:
 
 def send_tests(settings: Settings) -> tuple[list[str], list[Finding]]:
     """A `command` hook may do anything, so none is run. Returns what was sent, and what was not."""
-    figures = dict.fromkeys(("previous_level", "pressure", "available", "contended"))
+    figures: dict[str, Any] = dict.fromkeys(("previous_level", "pressure", "available", "contended"))
     event = Event(
         event="test", time=timestamp(), gpu="", level="unknown", message="This is a test from vrammon", **figures
     )

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 from msgspec import Struct, field, structs
 
-from vrammon.servers import KINDS, service_names
+from vrammon.servers import KINDS
+from vrammon.servers.service import names as service_names
 from vrammon.settings import units
 from vrammon.settings.section import Section, duration_between, keys_of, one_of, word
 from vrammon.values.addresses import Address, address_text, clash

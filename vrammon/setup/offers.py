@@ -15,7 +15,7 @@ from vrammon.machine.processes import Scanner
 from vrammon.machine.reader import Reader
 from vrammon.plumbing.errors import CallError
 from vrammon.plumbing.http import Client
-from vrammon.servers import service_names
+from vrammon.servers.service import names as service_names
 from vrammon.servers.service.containers import MADE_WITH_RM
 from vrammon.servers.service.units import Unit
 from vrammon.settings import Settings

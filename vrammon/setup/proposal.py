@@ -1,5 +1,6 @@
 """What `setup` found, and what it would write."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,9 @@ from vrammon.setup.confirming import Confirmation, confirm
 from vrammon.setup.editing import HEADING, content_of, with_dry_run, with_servers
 from vrammon.setup.offers import Offer, offers_for
 
-EVICTION_WITH_GATES = b"""\
-eviction:
+# The configuration that `make install` and the Debian package leave has this line, and counts as new while it does.
+WHEN_UNDECIDED = b"  # when: contended # `vrammon setup` chooses this when it adds the first server\n"
+WHEN_WITH_GATES = b"""\
   # The gates make room for each load, so otherwise a model is evicted only when the GPU is about to run out.
   # To evict by `thresholds` instead, which keeps more memory free, write `when: contended`.
   when: running_out
@@ -51,9 +53,7 @@ def survey_of(files: Files, path: Path, *, services: bool) -> Survey:
 def propose(survey: Survey, services: Sequence[Offer], *, gates: bool, dry_run: bool) -> Proposal:
     """Adds the servers that were found, and these services. Raises OSError, or ConfigError if that cannot be done."""
     entries = _entries(survey, services, gates=gates)
-    start = survey.before
-    if start is None:
-        start = HEADING + EVICTION_WITH_GATES if gates and entries else HEADING
+    start = _starting_text(survey, has_gates=gates and bool(entries))
     try:
         after = with_servers(with_dry_run(start) if dry_run else start, entries)
         settings = Settings.from_dict(read_document(after) or {})  # type: ignore[arg-type]
@@ -61,6 +61,14 @@ def propose(survey: Survey, services: Sequence[Offer], *, gates: bool, dry_run: 
         additions = f" These were to be added:\n{block_text(entries)}" if entries else ""
         raise ConfigError(f"{survey.path} cannot be edited: {error}.{additions}") from None
     return Proposal(survey, entries, after, settings)
+
+
+def _starting_text(survey: Survey, *, has_gates: bool) -> bytes:
+    """Returns the configuration before its servers are added. A new one with gates evicts only when running out."""
+    if survey.before is None:
+        return HEADING + b"eviction:\n" + WHEN_WITH_GATES if has_gates else HEADING
+    is_new = not survey.settings.servers and not re.search(rb"^\s*when:", survey.before, re.MULTILINE)
+    return survey.before.replace(WHEN_UNDECIDED, WHEN_WITH_GATES) if is_new and has_gates else survey.before
 
 
 def _entries(survey: Survey, services: Sequence[Offer], *, gates: bool) -> list[dict[str, object]]:

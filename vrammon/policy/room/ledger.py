@@ -9,7 +9,7 @@ progress, so nothing has to work out how much of a grant has been taken by now:
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
-from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.gpus.tracker import STEADY_BYTES, GpuTracker
 from vrammon.policy.models import holdings, reservations
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
@@ -143,7 +143,13 @@ def _other_processes(state: State, gpu: GpuTracker) -> int:
     # Any process of a server may be that of its load, or of a model that could not be matched to one.
     servers = {model.traits.name for model in models if model.attempt or not model.place.pids}
     holders = state.ownership.holders.get(gpu.id, [])
-    return sum(holder.bytes or 0 for holder in holders if holder.pid not in pids and holder.server not in servers)
+    sizes = [holder.bytes or 0 for holder in holders if holder.pid not in pids and holder.server not in servers]
+    for model in models:
+        # A process in a container may not be known as its server's. One of just the model's size is taken for it.
+        counted = model.copy.counted.get(gpu.id) if model.listed and not model.place.pids else None
+        if counted and (twins := [size for size in sizes if abs(size - counted) <= STEADY_BYTES]):
+            sizes.remove(twins[0])
+    return sum(sizes)
 
 
 def _host_share(state: State, gpu: GpuTracker) -> int:
