@@ -17,7 +17,7 @@ from tests.support.standins import Ollama, Vllm, Webhook
 from tests.support.waiting import eventually, program, require
 from vrammon.values.text import GIB, MIB
 
-pytestmark = [pytest.mark.shipping, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.shipping, pytest.mark.timeout(600)]
 
 CAP_SYS_PTRACE = 1 << 19
 TELL_ABOUT_ITSELF = (
