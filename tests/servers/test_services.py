@@ -8,7 +8,10 @@ import pytest
 from tests.support.standins.service import Managers
 from tests.support.waiting import soon
 from vrammon.plumbing.errors import CallError
-from vrammon.servers import KINDS, service_containers, service_lifecycle, service_units
+from vrammon.servers import KINDS
+from vrammon.servers.service import containers as service_containers
+from vrammon.servers.service import lifecycle as service_lifecycle
+from vrammon.servers.service import units as service_units
 from vrammon.settings import Settings
 
 NAMES = {"systemctl": "tts.service", "docker": "tts", "podman": "tts"}

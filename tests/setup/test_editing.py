@@ -48,7 +48,7 @@ def test_only_the_new_entry_is_added(before, after):
 
 
 def test_run_again_it_adds_the_new_server_and_keeps_every_line_of_the_users(host, ollama_standin):
-    before = (REPOSITORY / "config/vrammon.yaml").read_text()
+    before = SHIPPED.replace("# when:", "when:")
     host.write(before)
     assert "no longer be for others to read" in host.setup()
     after = host.config.read_text()
