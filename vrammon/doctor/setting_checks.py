@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from vrammon.doctor.finding import Finding
 from vrammon.servers import KINDS
 from vrammon.settings import Settings
 from vrammon.settings.thresholds import DEFAULTS
 from vrammon.values.addresses import address_text, is_loopback
+from vrammon.values.models import ServerSettings
 from vrammon.values.names import Patterns
 
 SUBJECT = "configuration"
@@ -34,6 +35,7 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
             problem = f"The pin on {rule.match!r} never counts, because {first.match!r} matches first."
             yield Finding(SUBJECT, problem, "Move the pin above it.")
     yield from _ttls_that_never_fire(settings, patterns)
+    yield from _idle_rules(settings)
     commands = [hook.command for hook in settings.hooks]
     commands += [argv for each in settings.servers for argv in (each.test, each.unload, each.restore, each.busy)]
     for program in dict.fromkeys(argv[0] for argv in commands if argv):
@@ -52,6 +54,33 @@ def _ttls_that_never_fire(settings: Settings, patterns: Patterns) -> Iterator[Fi
             keys = "`gate`" if server.url else "`url` and a `gate`"
             remedy = f"Give it a {keys}, so that a request starts it again, or a rule of its own without `ttl`."
             yield Finding(f"server {server.name}", problem, remedy)
+
+
+def _idle_rules(settings: Settings) -> Iterator[Finding]:
+    """Finds the keys under `models` that do nothing, beside the rule's other keys or with these servers."""
+    for rule in settings.models:
+        servers = _servers_for(settings, rule.match)
+        has_gate = any(server.gates for server in servers)
+        if rule.warm and rule.ttl_s is not None:
+            problem = f"The `ttl` of {rule.match!r} does nothing, because a warm model is kept loaded."
+            yield Finding(SUBJECT, problem, "Remove `ttl` or `warm`.")
+        if rule.warm and settings.servers and not any(map(_can_be_told_to_load, servers)):
+            problem = f"`warm` does nothing for {rule.match!r}, because its server cannot be told to load a model."
+            yield Finding(SUBJECT, problem, "ComfyUI never can, and a `command` server needs `restore`.")
+        if not has_gate and (rule.max_wait_s is not None or rule.on_timeout != "refuse"):
+            key = "on_timeout" if rule.max_wait_s is None else "max_wait"
+            problem = f"The `{key}` of {rule.match!r} holds for no client, because requests wait only at a gate."
+            yield Finding(SUBJECT, problem, "Give the model's server a `gate`.")
+
+
+def _servers_for(settings: Settings, match: str) -> Sequence[ServerSettings]:
+    """Returns the servers whose models a rule may mean. A server with one model lends that model its name."""
+    named = [each for each in settings.servers if KINDS[each.kind].abilities.one_model and each.name == match]
+    return named or settings.servers
+
+
+def _can_be_told_to_load(server: ServerSettings) -> bool:
+    return bool(server.restore) if server.kind == "command" else KINDS[server.kind].abilities.loadable
 
 
 def open_gates(settings: Settings) -> Iterator[Finding]:

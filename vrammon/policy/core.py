@@ -57,7 +57,7 @@ def _take_in(state: State, event: events.PolicyEvent) -> None:
         case events.ModelsListed() if server := state.servers.get(event.server):
             observations.see_listing(state, server, event)
         case events.CatalogueListed() if server := state.servers.get(event.server):
-            server.catalogue = event.names
+            warming.see_catalogue(state, server, event.names)
         case events.ProcessesScanned():
             observations.see_processes(state, event)
 
@@ -115,8 +115,9 @@ def _patrol(state: State) -> None:
 
 
 def _is_at_work(state: State) -> bool:
-    """Whether anything is loading, leaving or waiting for room. A launch that queues for other memory is not."""
-    if state.loading or state.leaving or state.kept_places:
+    """Whether anything is loading, leaving or waiting. Jobs and queued launches may last hours, and do not count."""
+    is_loading = any(not model.traits.queues_jobs for model in state.loading.values())
+    if is_loading or state.leaving or state.kept_places:
         return True
     demands = state.demands.values()
     return any(not isinstance(demand.kind, Refresh) and not schedule.is_queued(demand) for demand in demands)

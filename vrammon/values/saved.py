@@ -43,7 +43,6 @@ class Reservation(Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()
     hold: bool = False
     starting_engine: bool = False
-    has_evicted: bool = False  # Warm models stay off its GPUs while it lasts.
     own_before: dict[str, int] = field(default_factory=dict)
     unexplained_before: dict[str, int] = field(default_factory=dict)
 

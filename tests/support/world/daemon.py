@@ -40,6 +40,10 @@ class Daemon:
                 self._wake(max(action.time, world.now + MOMENT_S))
             case actions.ListModels():
                 self._list(action)
+            case actions.ListCatalogue():
+                self._list_catalogue(self._server_at(action.server))
+            case actions.Warm():
+                self._soon(0, lambda: world.load_without_client(self._server_at(action.server), action))
             case actions.ScanProcesses():
                 self._scan()
             case actions.Observe():
@@ -95,6 +99,11 @@ class Daemon:
         self._soon(asked_at + server.list_s - self.world.now, take)
         self._listed_by[action.server] = asked_at + server.list_s + late_s
         return self._listed_by[action.server] - self.world.now
+
+    def _list_catalogue(self, server):
+        if server.answers:
+            names = tuple(name for name in server.sizes if isinstance(name, str))
+            self._tell_soon(server.list_s, events.CatalogueListed, server.traits.address, names)
 
     def _scan(self):
         """Has a scan begin now or after the running one. Returns the seconds until its result arrives."""
@@ -153,6 +162,8 @@ class Daemon:
                 self._soon(0, lambda: self.world.finish(ticket, ticket.outcome or "refused"))
             case actions.Examine():
                 self._tell_soon(MOMENT_S, events.Examined, ticket.number, ticket.server.examine(ticket.use))
+            case actions.Forward() if ticket.is_warming and ticket.server.traits.needs_restore:
+                self._soon(0, lambda: self.world.finish(ticket, "served"))  # The policy has restored it.
             case actions.Forward():
                 ticket.forwarded_at = self.world.now
                 ticket.outcome = None

@@ -21,6 +21,7 @@ class Ticket:
     use: Use | None = None
     work_s: float = 0.0
     is_direct: bool = False  # It goes around the gate.
+    is_warming: bool = False  # The daemon made it, to load a warm model.
     may_retry: bool = True
     forwarded_at: float | None = None
     # One of served, failed, cut, refused, abandoned (its client hung up) and dropped (the daemon stopped).

@@ -148,6 +148,13 @@ class World(Machine):
             self.tell(events.DemandMade, ticket.number, GateRequest(server.traits.address, use))
         return ticket
 
+    def load_without_client(self, server, action):
+        """Carries out `Warm` as the monitor's loader does."""
+        use = server.use_of(action.name, action.options, None)
+        ticket = self._new_ticket(server=server, use=use, is_warming=True, may_retry=False)
+        request = GateRequest(server.traits.address, use, purpose="warm", name=action.name)
+        self.tell(events.DemandMade, ticket.number, request)
+
     def give_up(self, ticket):
         """Hangs up."""
         self._disconnect(ticket, "abandoned")

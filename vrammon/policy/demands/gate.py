@@ -2,7 +2,7 @@
 
 from vrammon.policy import notifications
 from vrammon.policy.actions import Examine
-from vrammon.policy.demands import loading, restore, running, warming
+from vrammon.policy.demands import loading, restore, running, warm_loading
 from vrammon.policy.demands.plans import Evict, Plan, observe, wait_for_unload
 from vrammon.policy.models import sizes
 from vrammon.policy.room import queue
@@ -29,7 +29,7 @@ def plan(state: State, demand: Demand, request: GateRequest, waiting: Queue) -> 
     if not isinstance(result, Wait):
         return result
     if request.purpose == "warm" and result.is_for_others:
-        return warming.give_up(state, demand, request)
+        return warm_loading.give_up(state, request)
     is_out_of_time = state.now >= demand.deadline and bool(demand.waiting_for)
     if is_out_of_time or (result.is_for_others and loading.is_past_own_limit(state, demand)):
         return _time_out(state, demand, server, result)
@@ -57,7 +57,7 @@ def _plan(state: State, demand: Demand, request: GateRequest, server: ServerReco
         return observe(state, demand)
     model = model or state.record_for(server, load.model)
     if request.purpose == "warm":
-        return warming.plan(state, demand, request, model, waiting)
+        return warm_loading.plan(state, demand, request, model, waiting)
     result = loading.plan(state, demand, model, load, waiting)
     if isinstance(result, Evict | Wait):
         waiting.awaited[model.key] = demand, result if isinstance(result, Wait) else Wait()
@@ -115,7 +115,7 @@ def _serves(model: ModelRecord, use: Use, load: Load | None) -> bool:
 
 def _plan_for_resident(state: State, demand: Demand, request: GateRequest, model: ModelRecord, waiting: Queue) -> Plan:
     if request.purpose == "warm":
-        return warming.finish(state, demand, request)
+        return warm_loading.finish(state, demand, request)
     if demand.retry and not demand.observation.count:
         return observe(state, demand, {model.traits.address})
     is_list_outdated = bool(model.server.up) and model.server.answered_at < model.attempt_ended_at
@@ -162,11 +162,12 @@ def _time_out(state: State, demand: Demand, server: ServerRecord, wait: Wait) ->
     """Refuses the request, or forwards it where that is asked for, or where its server would have kept it waiting."""
     rule = queue.rule_of(state, demand)
     is_passed_on = wait.is_for_own_server and rule.max_wait_s is None
-    if demand.retry or not (rule.on_timeout == "forward" or is_passed_on):
-        return Answer(refusal=(notifications.wait_expired(state, demand, wait.reason or demand.waiting_for),))
     assert isinstance(demand.kind, GateRequest)
     load = demand.load
     model = server.find(load.model if load else demand.kind.use.model)
+    is_asleep = model is not None and loading.must_have_room(model)
+    if demand.retry or is_asleep or not (rule.on_timeout == "forward" or is_passed_on):
+        return Answer(refusal=(notifications.wait_expired(state, demand, wait.reason or demand.waiting_for),))
     if model and (model.eviction or model.attempt or _serves(model, demand.kind.use, load)):
         return running.forward(state, demand, model)
     if load is None:

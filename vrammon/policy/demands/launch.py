@@ -265,7 +265,6 @@ def _reserve(state: State, demand: Demand, request: Request, devices: tuple[Devi
         devices=devices,
         hold=request.hold,
         starting_engine=request.engine == "vllm",
-        has_evicted=request.everything or bool(demand.evicted),
     )
     return reservations.add(state, draft, unowned)
 

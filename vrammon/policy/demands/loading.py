@@ -45,7 +45,7 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
     if model.server.takes_no_gpu and chosen:
         chosen = []
         is_enough = False
-    if not is_enough and _must_have_room(model):
+    if not is_enough and must_have_room(model):
         return Wait(f"Waiting for room, which is held by {_users_of(state, fit)}", is_for_others=True)
     if swapping.is_left_to_server(state, fit, [*swap.outgoing, *chosen], waiting):
         swap = swapping.Swap([*swap.outgoing, *chosen], [], is_unattended=True)
@@ -152,14 +152,14 @@ def _why_not_due(state: State, demand: Demand, model: ModelRecord) -> str | None
 
 def _is_passive(state: State, model: ModelRecord) -> bool:
     """Whether the gate only watches, as during a pause or a dry run."""
-    return _may_not_evict(state) and not _must_have_room(model)
+    return _may_not_evict(state) and not must_have_room(model)
 
 
 def _may_not_evict(state: State) -> bool:
     return state.is_paused or state.settings.eviction.dry_run
 
 
-def _must_have_room(model: ModelRecord) -> bool:
+def must_have_room(model: ModelRecord) -> bool:
     """A sleeping server may crash if it is woken without room, and would hang a request if it were left asleep."""
     return model.traits.needs_restore and not model.traits.is_service and not model.listed
 

@@ -7,7 +7,7 @@ from vrammon.policy.demands.plans import Done, Plan
 from vrammon.policy.models import attempts
 from vrammon.policy.state.demand import Demand, Examination, Observation, Retry
 from vrammon.policy.state.loads import LoadAttempt, Need, Promise, Requester
-from vrammon.policy.state.model import LoadedCopy, ModelRecord, RunningRequest, ServerRecord
+from vrammon.policy.state.model import GaveWay, LoadedCopy, ModelRecord, RunningRequest, ServerRecord
 from vrammon.policy.state.reasons import ASKED_FOR
 from vrammon.policy.state.store import State
 from vrammon.values.demands import GateRequest
@@ -34,6 +34,8 @@ def admit(state: State, demand: Demand, model: ModelRecord, need: Need, promise:
         model.rule = state.rule_for((model.name, *load.aliases))
         model.usage.keep_alive_s = None
     model.advance("load_expected")
+    for victim in filter(None, map(state.model, {*demand.outcomes, *promise.displaces})):
+        victim.history.gave_way = GaveWay(model.key, state.now)
     for other in state.demands.values():
         other.outcomes.pop(model.key, None)  # It has come back with a grant, so they may evict it again.
     if model.traits.needs_restore and not model.listed:
@@ -147,6 +149,7 @@ def _register(state: State, demand: Demand, model: ModelRecord | None, server: S
         if _is_use(demand):
             each.usage.last_used = state.now
             each.usage.was_seen = True
+            state.kept_cold -= {each.key}
     if server:
         server.requests += 1
     state.running[demand.ticket] = RunningRequest(demand, server, tuple(models), model.attempt if model else None)

@@ -49,9 +49,12 @@ def end(state: State, ticket: int) -> None:
 def serve(state: State) -> None:
     waiting = Queue(state)
     for demand in queue.in_order(state):
+        closed = demand.closes
         demand.closes = frozenset()
         actions = len(state.actions)
         plan = _plan(state, demand, waiting)
+        if isinstance(plan, Wait) and not plan.is_for_others:
+            demand.closes |= closed  # Its victims must not take new requests while it only looks at the machine.
         if isinstance(plan, Evict | Wait) and _has_expired(state, demand):
             plan = _expire(state, demand)
         plans.follow(state, demand, plan)

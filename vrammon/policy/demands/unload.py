@@ -22,6 +22,11 @@ def plan(state: State, demand: Demand, kind: UnloadDemand) -> Plan:
         if refusal := _unknown_names(state, kind):
             return Answer(refusal=refusal, unknown_name=True)
         demand.targets = [model.key for model in _targets(state, kind)]
+        if not state.settings.eviction.dry_run:
+            # One that is out already would otherwise take the room that this command makes.
+            absent = {model.key for model in _absent_warm_models(state, kind)}
+            demand.targets += sorted(absent)
+            state.kept_cold |= absent
         demand.reason = "`vrammon unload` asked for it"
         demand.because = demand.reason
     models = [model for key in demand.targets if (model := state.model(key))]
@@ -44,7 +49,25 @@ def _unknown_names(state: State, kind: UnloadDemand) -> tuple[str, ...]:
     for gpu in kind.gpus:
         if gpu not in state.gpus:
             return (f"There is no GPU {gpu} here; there are: {', '.join(state.gpus) or 'none'}.",)
-    return notifications.unknown_names(state, kind.names, loaded_only=True)
+    warm = _absent_warm_models(state, kind)
+    names = [name for name in kind.names if not any(_is_warmed_as(model, name) for model in warm)]
+    return notifications.unknown_names(state, names, loaded_only=True)
+
+
+def _absent_warm_models(state: State, kind: UnloadDemand) -> list[ModelRecord]:
+    models = [model for model in state.models() if model.rule.warm and model.phase in ("gone", "stopped")]
+    if kind.names:
+        models = [model for model in models if any(_is_warmed_as(model, name) for name in kind.names)]
+    if kind.gpus:
+        models = [model for model in models if not model.place.gpus or model.place.gpus.keys() & set(kind.gpus)]
+    return models
+
+
+def _is_warmed_as(model: ModelRecord, name: str) -> bool:
+    """A model that is not loaded has no list of aliases, but a try to warm it has shown what its names stand for."""
+    tries = model.server.warming.items()
+    aliases = [alias for alias, warming in tries if warming.load and warming.load.model == model.name]
+    return model.is_called(name) or folded(name) in map(folded, aliases)
 
 
 def _targets(state: State, kind: UnloadDemand) -> list[ModelRecord]:
@@ -74,7 +97,9 @@ def _answer(state: State, demand: Demand, kind: UnloadDemand, models: list[Model
     staying = []
     for model in models:
         if not model.listed:
-            lines.append(f"Unloaded {model.name}.{_how_it_returns(state, model)}")
+            was_absent = model.rule.warm and model.history.evicted_at < demand.made_at
+            news = f"{model.name} is not loaded." if was_absent else f"Unloaded {model.name}."
+            lines.append(news + _how_it_returns(state, model))
         elif model.server.up:
             reason = rules.why_it_stays(state, model, demand.waivers)
             staying.append(f"{model.name} stays: {reason.text if reason else 'it came back'}")

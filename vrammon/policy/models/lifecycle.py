@@ -47,6 +47,7 @@ def see_listing(state: State, server: ServerRecord, listing: Listing, asked_at: 
     server.measures = {gpu.id: gpu.measure for gpu in state.gpus.values()}
     after = _listed_models(server)
     if after.keys() != before.keys():
+        server.swapped = {pair for pair in server.swapped if not pair <= present.keys()}
         loaded = sorted(after.keys() - before.keys())
         gone = sorted(before.keys() - after.keys())
         state.log("info", "models changed", server=server.traits.name, loaded=loaded, gone=gone)
@@ -101,8 +102,9 @@ def forget_gone_models(state: State) -> None:
         gone = [model for model in server.models.values() if model.phase == "gone" and not model.usage.requests]
         gone.sort(key=_last_heard_of, reverse=True)
         for index, model in enumerate(gone):
-            is_old = index >= MOST_GONE or state.now - _last_heard_of(model) > RETURN_WINDOW_S
-            if is_old and not model.attempt:
+            is_old = state.now - _last_heard_of(model) > RETURN_WINDOW_S
+            # A warm model's record says what it gave way to, and a game may last for hours.
+            if (index >= MOST_GONE or is_old) and not model.attempt and not model.rule.warm:
                 del server.models[model.key]
 
 
@@ -261,6 +263,9 @@ def _see_departure(state: State, model: ModelRecord, listed: Listed) -> None:
     has_expired = model.usage.keep_alive_s == 0 or (listed.expires_at is not None and listed.expires_at <= state.now)
     if not has_expired and not listed.loading:
         server.dropped_at[model.name] = state.now
+        for other in server.models.values():
+            if other is not model and other.attempt and model.key not in other.attempt.promise.displaces:
+                server.swapped.add(frozenset((model.key, other.key)))
 
 
 def _holds_memory(state: State, server: ServerRecord, listed: Listed) -> bool:

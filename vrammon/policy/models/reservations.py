@@ -60,6 +60,13 @@ def outstanding(state: State, gpu: GpuTracker, unowned: int) -> dict[str, int]:
     return sizes
 
 
+def lapsed_bytes(state: State, gpu: GpuTracker, unowned: int) -> int:
+    """Returns the bytes that running commands asked for and have not taken, and that are no longer reserved."""
+    taken, _ = _taken(state, gpu, unowned)
+    lapsed = taken.keys() - outstanding(state, gpu, unowned).keys()
+    return sum(max(0, state.reservations[name].bytes[gpu.id] - taken[name]) for name in lapsed)
+
+
 def unclaimed(state: State, gpu: GpuTracker, unowned: int) -> int:
     """Returns the part of `unowned` that is not put down to any launch."""
     _, guessed = _taken(state, gpu, unowned)

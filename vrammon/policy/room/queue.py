@@ -138,9 +138,14 @@ def closer_of(state: State, model: ModelRecord, asker: Demand) -> str | None:
 
 def keep_place(state: State, demand: Demand) -> None:
     """Keeps the place of a request whose client has hung up, since clients that time out retry."""
-    if isinstance(demand.kind, GateRequest) and demand.waiting_for:
-        place = KeptPlace(demand.since, state.now + KEPT_PLACE_S, demand.who or "", demand.closes)
-        state.kept_places[_identity(demand.kind)] = place
+    request = demand.kind
+    if not isinstance(request, GateRequest) or request.purpose != "request" or not demand.waiting_for:
+        return
+    place = KeptPlace(demand.since, state.now + KEPT_PLACE_S, demand.who or "", demand.closes)
+    # A client may have sent several requests at once. Its first retry takes the best of their places.
+    if other := state.kept_places.get(_identity(request)):
+        place = place._replace(since=min(place.since, other.since), closes=place.closes | other.closes)
+    state.kept_places[_identity(request)] = place
 
 
 def take_kept_place(state: State, demand: Demand) -> None:

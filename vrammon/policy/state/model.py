@@ -24,9 +24,11 @@ class Warming:
     """The tries to load one name that a `warm` rule matches."""
 
     load: Load | None = None  # What the name resolved to at the last try.
+    options: str | None = None  # Those of the last copy that this daemon saw loaded.
     tried_at: float = NEVER
     setbacks: int = 0  # Tries in a row that failed, or that were undone before the model was used.
     refused_room: int | None = None  # The room that was not enough at the last try.
+    told: str | None = None  # Why it stays unloaded, as last logged.
 
 
 @dataclass(eq=False)
@@ -58,6 +60,7 @@ class ServerRecord:
     failed_loads: dict[str, float] = field(default_factory=dict)  # When each model last failed to load.
     bypassed_at: float = NEVER  # When a model was last loaded around its gate.
     takes_no_gpu: bool = False  # Its last load had all the room that it needed, and took none.
+    swapped: set[frozenset[Key]] = field(default_factory=set)  # Pairs of which it dropped one to load the other.
     keeps_models: bool = False  # It did not drop its own models when it was expected to.
     skipped_gpus: set[str] = field(default_factory=set)  # It passed these over, so it probably cannot see them.
 
@@ -149,12 +152,20 @@ class Pause(NamedTuple):
     reason: Reason
 
 
+class GaveWay(NamedTuple):
+    """The last time that a model was unloaded for a request at a gate."""
+
+    to: Key
+    at: float
+
+
 @dataclass
 class EvictionHistory:
     """What earlier evictions of a model have taught."""
 
     evicted_at: float = NEVER
     was_displaced: bool = False  # It gave way to a program, which may still want the memory.
+    gave_way: GaveWay | None = None
     baselines: dict[str, Baseline] = field(default_factory=dict)  # Those that it was displaced under.
     spare: dict[str, int] = field(default_factory=dict)  # What was free beside it before that program came.
     returns: int = 0  # How often in a row it came back soon after it was displaced.
