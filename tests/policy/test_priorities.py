@@ -75,7 +75,7 @@ def test_a_lower_priority_is_served_after_half_of_max_wait_and_then_gives_way_ag
     chats = saturate(world, "ollama", "chat", 3, pause_s=1)
     world.run(5)
     batch = saturate(world, batch_server, "batch", 6, workers=2)
-    world.run(50)
+    world.run(62)
 
     assert 15 <= wait_of(batch[0]) <= 15 + 3 + SLACK_S
     assert [each.outcome for each in batch[:4]] == ["served"] * 4

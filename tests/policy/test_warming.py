@@ -237,7 +237,7 @@ def test_after_make_room_it_stays_out_for_as_long_as_a_reservation_would_last():
 @pytest.mark.parametrize("when", ["running_out", "contended"])
 def test_it_does_not_take_back_what_a_game_took_however_long_that_runs(when):
     world = home(when=when)
-    for size in range(1, 33):
+    for size in range(1, 36):
         world.run(1).take("game", size / 2)
     world.run(30).take("game", 15.2)
 
