@@ -1,4 +1,4 @@
-# gate/, holders/, monitoring/ and nvidia/ are optional components. docs/kubernetes.md shows how to add them.
+# gate/, holders/, monitoring/ and nvidia/ are optional components. docs/reference/kubernetes.md shows how to add them.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: vrammon

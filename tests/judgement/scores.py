@@ -1,4 +1,4 @@
-"""Scores eviction policies on simulated GPUs. It is all simulation; docs/judgement.md explains the columns."""
+"""Scores eviction policies on simulated GPUs. The manual's page on judgement explains the columns."""
 
 import argparse
 import json

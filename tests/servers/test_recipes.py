@@ -60,7 +60,7 @@ def recipe(server, monkeypatch):
     program("curl"), program("jq")
     monkeypatch.setenv("no_proxy", "*")
     text = (
-        (REPOSITORY / "docs/servers.md")
+        (REPOSITORY / "docs/reference/servers.md")
         .read_text()
         .partition("### Recipes")[2]
         .partition("```yaml")[2]

@@ -200,7 +200,7 @@ def test_the_gates_service_selects_only_the_nodes_that_have_the_server(cluster, 
 
 
 def test_the_manuals_kustomization_applies_with_every_component(cluster, folder):
-    example = re.search("```yml\n(.*?)```", (REPOSITORY / "docs/kubernetes.md").read_text(), re.DOTALL)[1]
+    example = re.search("```yml\n(.*?)```", (REPOSITORY / "docs/reference/kubernetes.md").read_text(), re.DOTALL)[1]
     kustomization = overlay(folder, example)
     (kustomization / "vrammon.yaml").write_text("interval: 2s\n")
     cluster.deploy(kustomization)

@@ -23,11 +23,11 @@ from vrammon.servers import KINDS
 from vrammon.settings import entries, schema, thresholds
 from vrammon.values.text import GIB
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
 
 
 def section(page, heading):
-    text = (REPOSITORY / "docs" / page).read_text()
+    text = next(path for path in PAGES if path.name == page).read_text()
     return re.split(r"\n#+ ", text.partition(f"# {heading}\n")[2])[0]
 
 
@@ -117,7 +117,7 @@ def test_every_link_leads_somewhere():
 
 async def test_the_librarys_example_runs(card, capsys):
     example = {}
-    exec(blocks((REPOSITORY / "docs/library.md").read_text(), "python")[0], example)
+    exec(blocks((REPOSITORY / "docs/reference/library.md").read_text(), "python")[0], example)
 
     def load_weights(name):
         weights = set()  # anything that can be finalized

@@ -1,1 +1,1 @@
-"""Events and state on disk. docs/operate.md describes the formats."""
+"""Events and state on disk. docs/reference/operate.md describes the formats."""

@@ -1,4 +1,4 @@
-"""From counters to pressure, available bytes and what limits them. docs/pressure.md has the reasoning."""
+"""From counters to pressure, available bytes and what limits them. docs/how-it-works/pressure.md has the reasoning."""
 
 from typing import Any, Literal
 

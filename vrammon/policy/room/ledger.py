@@ -1,4 +1,4 @@
-"""One ledger for each GPU: who holds, or has been promised, which bytes. docs/architecture.md explains it.
+"""One ledger for each GPU: who holds, or has been promised, which bytes. The architecture page explains it.
 
 Gates, launches, restores and the healing of spills all ask it how much can be granted. It counts commitments, not
 progress, so nothing has to work out how much of a grant has been taken by now:
