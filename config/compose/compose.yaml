@@ -17,7 +17,8 @@ services:
     restart: unless-stopped
 
   kokoro:
-    image: ghcr.io/remsky/kokoro-fastapi-gpu
+    # Set KOKORO_IMAGE to the GPU image that the README of remsky/Kokoro-FastAPI names.
+    image: ${KOKORO_IMAGE:-kokoro-fastapi-gpu}
     # vrammon stops and starts it by this name.
     container_name: kokoro
     # Only vrammon uses this port. Its gate has the usual one, 8880.
@@ -27,7 +28,7 @@ services:
     restart: unless-stopped
 
   open-webui:
-    image: ghcr.io/open-webui/open-webui:main
+    image: openwebui/open-webui
     ports: ["127.0.0.1:3000:8080"]
     # It calls the gates on the host. At http://ollama:11434 it would go around them.
     extra_hosts: ["host.docker.internal:host-gateway"]
