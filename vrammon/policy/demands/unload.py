@@ -64,9 +64,8 @@ def _absent_warm_models(state: State, kind: UnloadDemand) -> list[ModelRecord]:
 
 
 def _is_warmed_as(model: ModelRecord, name: str) -> bool:
-    """A model that is not loaded has no list of aliases, but a try to warm it has shown what its names stand for."""
-    tries = model.server.warming.items()
-    aliases = [alias for alias, warming in tries if warming.load and warming.load.model == model.name]
+    """A model that is not loaded has no list of aliases, but its warm names are known to stand for it."""
+    aliases = [alias for alias, warming in model.server.warming.items() if warming.model == model.name]
     return model.is_called(name) or folded(name) in map(folded, aliases)
 
 

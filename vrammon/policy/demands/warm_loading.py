@@ -22,8 +22,8 @@ def plan(state: State, demand: Demand, request: GateRequest, model: ModelRecord,
     load = demand.load
     assert load
     warming = _warming_of(state, request)
-    is_new_name = warming.load is None
-    warming.load = load
+    is_new_name = warming.model is None
+    warming.model = load.model
     # Only now is it known which model an alias stands for, and so with which options that was last loaded.
     has_other_options = last_options(state, model.server, request.name) not in (None, request.use.options)
     if (is_new_name and has_other_options) or model.key in state.kept_cold or model.listed or _others_wait(state):
@@ -53,7 +53,7 @@ def give_up(state: State, request: GateRequest) -> Answer:
 def finish(state: State, demand: Demand, request: GateRequest) -> Answer:
     """Ends a try whose model is there."""
     if demand.load:
-        _warming_of(state, request).load = demand.load
+        _warming_of(state, request).model = demand.load.model
     return Answer()
 
 
@@ -62,7 +62,7 @@ def last_options(state: State, server: ServerRecord, name: str) -> str | None:
     warming = server.warming[name]
     if warming.options is not None:
         return warming.options
-    known = sizes.all_remembered(state, server.traits.key(warming.load.model if warming.load else name))
+    known = sizes.all_remembered(state, server.traits.key(warming.model or name))
     return known[-1].options if known else None
 
 

@@ -37,7 +37,7 @@ def patrol(state: State) -> None:
             continue
         _ask_for_catalogue(state, server)
         for name, warming in server.warming.items():
-            model = server.find(warming.load.model if warming.load else name)
+            model = server.find(warming.model or name)
             if model and model.phase not in ("gone", "stopped"):
                 _see_present(state, model, warming)
             elif not _is_second_name(server, name, warming):
@@ -59,6 +59,7 @@ def _ask_for_catalogue(state: State, server: ServerRecord) -> None:
 
 
 def _see_present(state: State, model: ModelRecord, warming: Warming) -> None:
+    warming.model = model.name
     warming.refused_room = None
     if state.now - warming.tried_at >= UNDONE_S or model.usage.last_used > warming.tried_at:
         warming.setbacks = 0
@@ -68,7 +69,7 @@ def _see_present(state: State, model: ModelRecord, warming: Warming) -> None:
 
 def _is_second_name(server: ServerRecord, name: str, warming: Warming) -> bool:
     """Whether the name is an alias of a model that is also kept warm under its own name."""
-    return warming.load is not None and warming.load.model != name and warming.load.model in server.warming
+    return warming.model != name and warming.model in server.warming
 
 
 def _is_calm(state: State) -> bool:

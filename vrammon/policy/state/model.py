@@ -23,7 +23,7 @@ NO_RULE = ModelRule("*")
 class Warming:
     """The tries to load one name that a `warm` rule matches."""
 
-    load: Load | None = None  # What the name resolved to at the last try.
+    model: str | None = None  # The name under which its server lists it, once that is known.
     options: str | None = None  # Those of the last copy that this daemon saw loaded.
     tried_at: float = NEVER
     setbacks: int = 0  # Tries in a row that failed, or that were undone before the model was used.
