@@ -7,27 +7,8 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from tests.bench import gate, growth, idle, services, speed, workload
-from tests.bench.rig import Row
-from tests.judgement import scores
-from tests.judgement.scenarios import SCENARIOS
+from tests.bench import gate, growth, idle, judgement, services, speed, workload
 from tests.support.product import REPOSITORY
-
-# The most that each driver may score with ten seeds.
-JUDGEMENT = {
-    "default": {"disturbed": 32, "oom": 31, "cut": 13},
-    "running_out": {"disturbed": 2, "oom": 28},
-    "gate": {"disturbed": 2, "blocked": 4, "oom": 0, "cut": 0, "starved": 0},
-}
-
-
-def judgement():
-    runs = scores.play(SCENARIOS, 10, list(JUDGEMENT))
-    for driver, limits in JUDGEMENT.items():
-        row = scores.score([run for name in SCENARIOS for run in runs[name, driver]])
-        for column, limit in limits.items():
-            yield Row(f"Simulated judgement, {driver}: {column}", str(row[column]), str(limit), row[column] <= limit)
-
 
 GROUPS = {
     "latency": speed.latency,
@@ -40,7 +21,8 @@ GROUPS = {
     "rules": growth.rules,
     "scale": growth.scale,
     "soak": growth.soak,
-    "judgement": judgement,
+    "judgement": judgement.judgement,
+    "priorities": judgement.priorities,
     "workload": workload.workload,
 }
 

@@ -26,6 +26,8 @@ class Seen(NamedTuple):
     busy: bool | None  # Ollama and llama.cpp do not list it
     uses: int | None  # finished requests; llama.cpp does not list them
     pinned: bool
+    priority: int = 0
+    warm: bool = False
 
 
 @dataclass(eq=False)
@@ -49,11 +51,17 @@ class Machine(Protocol):
         """llama.cpp cuts its requests. The others finish them first."""
 
     def wake(self, name: str) -> None:
-        """A sleeping vLLM does not come back by itself."""
+        """Loads a model without a request. A sleeping vLLM does not come back by itself."""
+
+    def is_waking(self, name: str) -> bool:
+        """Whether the call to `wake` is still unanswered."""
+
+    def turn_away(self, request: Request) -> None:
+        """A gate answers 503. Its client asks again at once."""
 
 
 class Driver:
-    """Does nothing. A daemon overrides `tick`, and only a gate may override the other two."""
+    """Does nothing. A daemon overrides `tick`, and only a gate may override the others."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -67,3 +75,6 @@ class Driver:
 
     def finished(self, request: Request) -> None:
         """An admitted request was answered, refused or cut."""
+
+    def abandoned(self, request: Request) -> None:
+        """A request's client has hung up before the request started. It may have been admitted."""

@@ -21,8 +21,16 @@ GPU = "0000:03:00.0"
 INSTANT_S = 1e-6  # within one tick, things still happen one after another
 
 
+def _rule_for(model, ranked):
+    rule = {"match": model.name, "pinned": model.pinned}
+    if ranked:
+        rule |= {"priority": model.priority, "warm": model.warm}
+    return rule
+
+
 class Product(Driver):
-    def __init__(self, machine, *, when, gated=False):
+    def __init__(self, machine, *, when, gated=False, ranked=True):
+        """Without `ranked`, the configuration leaves out the scenario's priorities and warm models."""
         super().__init__(machine)
         kind, models = machine.gpu.kind, machine.models()
         self._gated, self._at, self._wake_at = gated, machine.now, machine.now
@@ -33,7 +41,8 @@ class Product(Driver):
         self._policy, self._to_do, self._numbers = Policy(machine.now), deque(), itertools.count(1)
         self._tickets, self._forwarded = {}, set()
         self._scanned_states, self._draining, self._jobs_before = None, set(), {}
-        rules = [{"match": model.name, "pinned": True} for model in models if model.pinned]
+        self._warming = {}  # By ticket, the model that the daemon itself is asking for.
+        rules = [_rule_for(model, ranked) for model in models]
         servers = {self._server_of[model.name]: self._traits(model) for model in models}
         settings = Settings.from_dict({"eviction": {"when": when}, "models": rules})
         self._tell(events.Configured, settings, tuple(servers.values()))
@@ -45,6 +54,7 @@ class Product(Driver):
             self._scan(models)
         if self.machine.now + 1000 * INSTANT_S >= self._wake_at:
             self._read()
+        self._end_warming()
         self._act()
 
     def admit(self, request):
@@ -60,11 +70,31 @@ class Product(Driver):
 
     def finished(self, request):
         if self._gated:
-            ticket = self._tickets.pop(request)
-            self._forwarded.remove(ticket)
-            if self._model(request.model).state != "ready":  # the world has no way to send it once more
-                self._tell(events.LoadFailed, ticket, False)
+            self._end(self._tickets.pop(request), request.model)
+
+    def abandoned(self, request):
+        if ticket := self._tickets.pop(request, None):
+            self._forwarded.discard(ticket)
             self._tell(events.DemandEnded, ticket)
+
+    def _warm(self, action):
+        ticket = next(self._numbers)
+        self._warming[ticket] = action.name
+        self._tell(
+            events.DemandMade, ticket, GateRequest(action.server, Use(action.name), purpose="warm", name=action.name)
+        )
+
+    def _end_warming(self):
+        for ticket, name in list(self._warming.items()):
+            if ticket in self._forwarded and not self.machine.is_waking(name):
+                del self._warming[ticket]
+                self._end(ticket, name)
+
+    def _end(self, ticket, name):
+        self._forwarded.remove(ticket)
+        if self._model(name).state != "ready":  # the world has no way to send it once more
+            self._tell(events.LoadFailed, ticket, False)
+        self._tell(events.DemandEnded, ticket)
 
     def _tell(self, kind, *fields):
         self._at = max(self._at + INSTANT_S, self.machine.now)
@@ -77,6 +107,11 @@ class Product(Driver):
                     self._wake_at = action.time
                 case actions.ListModels():
                     self._list(action.server)
+                case actions.ListCatalogue():
+                    names = tuple(name for name, server in self._server_of.items() if server == action.server)
+                    self._tell(events.CatalogueListed, action.server, names)
+                case actions.Warm():
+                    self._warm(action)
                 case actions.Observe():
                     for each in action.lists:
                         self._list(each.server)
@@ -92,12 +127,17 @@ class Product(Driver):
                     self.machine.wake(action.name)
                     self._tell(events.RestoreAnswered, action.key)
                 case actions.Examine():
-                    model = self._model(self._request_of(action.ticket).model)
+                    model = self._model(self._warming.get(action.ticket) or self._request_of(action.ticket).model)
                     self._tell(events.Examined, action.ticket, Load(model.name, int(model.estimate * GIB)))
                 case actions.Forward():
                     self._forwarded.add(action.ticket)
+                    if action.ticket in self._warming:
+                        self.machine.wake(self._warming[action.ticket])
+                case actions.Conclude() if action.ticket in self._warming:
+                    del self._warming[action.ticket]
                 case actions.Conclude(answer=answer) if answer.refusal and (request := self._request_of(action.ticket)):
-                    del self._tickets[request]  # its client tries again
+                    del self._tickets[request]
+                    self.machine.turn_away(request)
 
     def _request_of(self, ticket):
         return next((request for request, number in self._tickets.items() if number == ticket), None)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.judgement.driver import Counters, Driver, Machine, Request, Seen, State
-from tests.judgement.spec import RUN_S, SCAN_S, TICK_S, Client, Draw, Model, Scenario, dice
+from tests.judgement.spec import RETRY_S, RUN_S, SCAN_S, TICK_S, Client, Draw, Model, Scenario, dice
 
 RESERVE = 0.3  # what Ollama and ComfyUI leave free
 SPILL = 0.25  # less than this in GTT harms nobody
@@ -15,11 +15,20 @@ STARVED_S = 120.0
 
 @dataclass(eq=False)
 class Job:
+    """What a client wants done. Each try has a request of its own."""
+
     request: Request
     client: Client
     draw: Draw
     work: float
+    asked: float  # When its first try was sent.
     done: float = 0.0
+    timeouts: int = 0
+    found: dict[str, State] = field(default_factory=dict)  # Each model's state in the tick of the first try.
+    started: float | None = None
+    ended: float | None = None
+    outcome: str | None = None
+    was_turned_away: bool = False
 
 
 @dataclass(eq=False)
@@ -57,6 +66,7 @@ class World:
         self.gpu, self.now = scenario.gpu, 0.0
         self.tally: Counter[str] = Counter()
         self.waits: list[float] = []
+        self.jobs: list[Job] = []
         self._draw = draw = dice(seed, "world")
         self._free, self._noise, self._noise_until = self.gpu.total - self.gpu.base, 0.0, 0.0
         self._programs = dict.fromkeys(scenario.programs, 0.0)
@@ -82,15 +92,20 @@ class World:
                 if self.now % SCAN_S == 0 or model.scanned[0] != model.state:
                     model.scanned = model.state, model.held
             self._driver.tick()
+            self._time_out()
             self._send()
             for model in self._models.values():
                 self._run_model(model)
             if self._free < -SPILL:
                 self.tally["spill_ticks"] += 1
         unserved = self._unsent + [job for model in self._models.values() for job in model.queue]
-        self.waits += [self.now - job.request.arrived for job in unserved]
+        self.waits += [self.now - job.asked for job in unserved]
         self.tally["starved"] = sum(wait > STARVED_S for wait in self.waits)
         return self
+
+    def instances(self) -> dict[str, Instance]:
+        """Returns the truth about each model, which is for the scores and not for a driver."""
+        return self._models
 
     # What a driver may call.
 
@@ -118,12 +133,20 @@ class World:
     def wake(self, name: str) -> None:
         self._models[name].woken = self._models[name].state == "absent"
 
+    def is_waking(self, name: str) -> bool:
+        return self._models[name].woken or self._models[name].state == "loading"
+
+    def turn_away(self, request: Request) -> None:
+        self.tally["turned_away"] += 1
+        next(job for job in self._unsent if job.request is request).was_turned_away = True
+
     def _show(self, model: Instance) -> Seen:
         spec, held = model.spec, model.scanned[1]
         on_cpu = spec.size - model.placed if spec.server == "ollama" and model.state == "ready" else 0.0
         busy = None if spec.server in ("ollama", "llama.cpp") else bool(model.running or model.queue)
         uses = None if spec.server == "llama.cpp" else model.uses
-        return Seen(model.name, spec.server, model.state, held, on_cpu, model.estimate, busy, uses, spec.pinned)
+        rule = spec.pinned, spec.priority, spec.warm
+        return Seen(model.name, spec.server, model.state, held, on_cpu, model.estimate, busy, uses, *rule)
 
     # Memory.
 
@@ -151,12 +174,33 @@ class World:
 
     def _plan(self, name: str, client: Client, draw: Draw, at: float) -> None:
         if at < client.end:
-            self._unsent.append(Job(Request(name, at), client, draw, draw(*client.work)))
-            self._unsent.sort(key=lambda job: job.request.arrived)
+            self.jobs.append(Job(Request(name, at), client, draw, draw(*client.work), asked=at))
+            self._enqueue(self.jobs[-1])
+
+    def _enqueue(self, job: Job) -> None:
+        self._unsent.append(job)
+        self._unsent.sort(key=lambda each: each.request.arrived)
+
+    def _time_out(self) -> None:
+        """Lets each client that has waited too long hang up, and try again or give up."""
+        for queue in (self._unsent, *(model.queue for model in self._models.values())):
+            for job in list(queue):
+                if job.client.timeout is None or self.now - job.request.arrived < job.client.timeout:
+                    continue
+                queue.remove(job)
+                self._driver.abandoned(job.request)
+                job.timeouts += 1
+                if job.timeouts < job.client.tries:
+                    job.request = Request(job.request.model, self.now + RETRY_S)
+                    self._enqueue(job)
+                else:
+                    self._close(job, "given_up")
 
     def _send(self) -> None:
         for job in [job for job in self._unsent if job.request.arrived <= self.now]:
-            if self._driver.admit(job.request):
+            is_admitted = self._driver.admit(job.request)
+            job.found = job.found or {name: model.state for name, model in self._models.items()}
+            if is_admitted:
                 self._unsent.remove(job)
                 self._models[job.request.model].queue.append(job)
             else:
@@ -164,11 +208,16 @@ class World:
 
     def _end(self, jobs: list[Job], outcome: str) -> None:
         for job in jobs:
-            self.tally[outcome] += 1
             if outcome == "served":
-                self.tally["delay_ms"] += round(1000 * max(0.0, self.now - job.request.arrived - job.work))
+                self.tally["delay_ms"] += round(1000 * max(0.0, self.now - job.asked - job.work))
             self._driver.finished(job.request)
-            self._plan(job.request.model, job.client, job.draw, self.now + job.draw(*job.client.pause))
+            self._close(job, outcome)
+
+    def _close(self, job: Job, outcome: str) -> None:
+        self.tally[outcome] += 1
+        job.outcome = outcome
+        job.ended = self.now
+        self._plan(job.request.model, job.client, job.draw, self.now + job.draw(*job.client.pause))
 
     # Servers.
 
@@ -232,7 +281,9 @@ class World:
     def _serve(self, model: Instance) -> None:
         spec = model.spec
         if model.queue and not model.draining:
-            self.waits += [self.now - job.request.arrived for job in model.queue]
+            self.waits += [self.now - job.asked for job in model.queue]
+            for job in model.queue:
+                job.started = self.now
             model.running, model.queue = model.running + model.queue, []
         if not model.running:
             if model.draining or self.now - model.since > spec.keep_alive:
