@@ -20,7 +20,7 @@ UNWANTED_FEATURES = (
     "AimEnabled,HttpsUpgrades,LensOverlay,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,"
     "PreconnectToSearch"
 )
-SIZES = {"laptop": {"width": 1280, "height": 720}, "phone": {"width": 360, "height": 640}}
+SIZES = {"laptop": {"width": 1280, "height": 720}, "phone": {"width": 320, "height": 568}}
 # The page's timer is left to the test, which so decides when an update comes and need not wait for one.
 BY_HAND = "window.setTimeout = (poll) => { window.update = poll; }"
 

@@ -29,6 +29,26 @@ FAINT_TEXTS = """least => {
 }"""
 
 
+# The page asks for news more often, and all that it ever shows is kept, so that a short state is not missed.
+KEEP_SIGHTS = """(() => {
+  const later = window.setTimeout;
+  window.setTimeout = (poll, delay) => later(poll, Math.min(delay, %d));
+  window.sights = new Set();
+  const look = () => sights.add(document.querySelector("main")?.textContent ?? "");
+  new MutationObserver(look).observe(document, { subtree: true, childList: true, characterData: true });
+})()"""
+
+
+def keep_sights(page, every_ms):
+    """Call it before the page is opened."""
+    page.add_init_script(KEEP_SIGHTS % every_ms)
+
+
+def was_seen(page, *parts):
+    """Whether the page has shown all of these at one time."""
+    return any(all(part in sight for part in parts) for sight in page.evaluate("[...sights]"))
+
+
 def faint_texts(page, least=4.5):
     return page.evaluate(FAINT_TEXTS, least)
 

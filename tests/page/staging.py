@@ -2,9 +2,13 @@
 
 import time
 
+from msgspec import structs
+
 from vrammon.service.routes import PageData
 from vrammon.values.hardware import Pool
-from vrammon.values.reports import Event, Gpu, Holder, ServerState, Status, Verdict, Waiter, timestamp
+from vrammon.values.messages import load_message
+from vrammon.values.notices import notices_of
+from vrammon.values.reports import Event, Gpu, Holder, Loading, ServerState, Status, Verdict, Waiter, timestamp
 from vrammon.values.text import GIB
 
 NOW = time.time()
@@ -62,9 +66,17 @@ def receipt(outcome, seconds_ago, message, index=0, **fields):
     return event(name, seconds_ago, message, index, outcome=outcome, server="ollama", **{"freed_bytes": 0} | fields)
 
 
-def answer(*gpus, events=(), older=0, caption=None, **status):
+def load(outcome, seconds_ago, model, index=0, **fields):
+    told = event("loaded", seconds_ago, "", index, outcome=outcome, server="ollama", model=model, **fields)
+    return structs.replace(told, message=load_message(told, has_gate=True))
+
+
+def answer(*gpus, events=(), loads=(), older=0, caption=None, **fields):
+    status = Status(gpus=gpus, time=ago(0), daemon=True, **{"servers": (OLLAMA,)} | fields)
     return PageData(
-        status=Status(gpus=gpus, time=ago(0), daemon=True, **{"servers": (OLLAMA,)} | status),
+        status=status,
+        notices=notices_of(status),
+        loads=list(loads),
         receipts=[each for each in events if each.outcome],
         events=[each for each in events if not each.outcome],
         older=older,
@@ -89,7 +101,7 @@ def bad_day(**status):
         models=(
             model("qwen3:14b", 9, "an unload is under way", next=True),
             model("gemma3:27b", 7, "busy", on_cpu=11 * GIB, spilled=True),
-            model("phi4", 2, "it was asked to go", state="leaving"),
+            model("phi4", 2, "it is being unloaded", state="leaving"),
         ),
         waiting=(Waiter(who="llama-3.3-70b", bytes=16 * GIB, since=ago(12), reason="Waiting for gemma3:27b: busy"),),
     )
@@ -97,7 +109,7 @@ def bad_day(**status):
         receipt("dry_run", 280, "Would have unloaded mistral (4.4 GiB), but this is a dry run", 6),
         event("restored", 220, "Restored whisper, now that there is room", 6),
         receipt("no_effect", 170, "Unloaded mistral because python took 3.0 GiB, but that freed nothing", 6),
-        receipt("failed", 110, "Could not unload phi4, which was to go because python took 3.0 GiB: timed out", 6),
+        receipt("failed", 110, "Could not unload phi4, which was to be evicted because of python: timed out", 6),
         event("critical", 62, "The Radeon RX 7900 XTX is at critical: 96% full, with 1.0 GiB available", 6),
         receipt("freed", 60, "Unloaded llava (6.0 GiB) because python took 5.3 GiB of the Radeon RX 7900 XTX", 6),
         event("spilled", 30, "gemma3:27b did not fit, so 61% of it (11.0 GiB) runs on the CPU", 6, server="ollama"),
@@ -113,7 +125,13 @@ def bad_day(**status):
         crowded,
         gpu(7, 3),
         events=events,
+        loads=(
+            load("failed", 200, "mixtral", 6, gated=True),
+            load("whole", 50, "llama3.2", gated=True, took_bytes=8 * GIB, load_s=4.0, waited_s=0.0),
+            load("spilled", 30, "gemma3:27b", 6, gated=False),
+        ),
         **{
+            "loading": (Loading(server="ollama", model="phi3", bytes=6 * GIB, gpus=(address(0),), since=ago(3)),),
             "servers": (OLLAMA, down),
             "unplaced": (model("whisper", 3, "unloaded until its memory has been available", state="stopped"),),
             "paused_until": ago(-3600),

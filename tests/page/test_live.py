@@ -63,6 +63,10 @@ def test_it_is_plain_about_gpus_and_servers_that_cannot_be_read(page, product, m
     assert texts(page, ".gpu:nth-child(3) dt") == ["Pressure", "GTT"]
     (down,) = texts(page, ".notice")
     assert down.startswith(f"Server ollama is down at {ollama.url}:") and SERVER_DOWN_REMEDY.replace("`", "") in down
+    remedies = [finding["remedy"].replace("`", "") for finding in product.json("doctor")["findings"]]
+    unreadable, gone = texts(page, ".remedy")
+    assert {unreadable, gone} <= set(remedies)
+    assert "If it was removed, reload vrammon" in gone
     assert {"server down", "GPU gone"} <= set(texts(page, ".event b"))
 
 
@@ -90,5 +94,6 @@ def test_a_long_history_is_cut_by_kind_and_the_rest_is_counted(product, folder):
     daemon = product.start({"state_dir": str(folder / "kept")})
 
     data = json.loads(daemon.get("/page/data.json")[1])
-    assert (len(data["receipts"]), len(data["events"]), data["older"]) == (100, 101, 6)
-    assert data["receipts"][-1]["message"] == "1 s ago" and "restored" in {each["event"] for each in data["events"]}
+    assert (len(data["receipts"]), len(data["events"]), data["older"]) == (100, 102, 6)
+    assert data["receipts"][-1]["message"] == "1 s ago"
+    assert {each["event"] for each in data["events"]} == {"critical", "restored", "daemon_started"}

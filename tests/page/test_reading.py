@@ -1,10 +1,10 @@
 """What the page says, and how it looks, for made-up answers."""
 
 from tests.page.looking import at_both_sizes, everywhere, faint_texts, fits_sideways, is_on_screen, styles, texts
-from tests.page.staging import NO_FIGURES, address, ago, answer, bad_day, event, gpu, holder, model, receipt
+from tests.page.staging import NO_FIGURES, address, ago, answer, bad_day, event, gpu, holder, load, model, receipt
 from tests.support.machines import HOSTILE
 from vrammon.values.hardware import Pool
-from vrammon.values.reports import ServerState, Waiter
+from vrammon.values.reports import Loading, ServerState, Waiter
 from vrammon.values.text import GIB, size_text
 
 
@@ -12,7 +12,7 @@ from vrammon.values.text import GIB, size_text
 def test_the_first_screen_shows_all_of_eight_gpus_and_leads_to_the_one_in_trouble(stage):
     page = stage.show(bad_day())
 
-    assert page.title() == "critical, warning, gone · vrammon"
+    assert page.title() == "critical, gone, vllm down, warning, paused, 1 waiting · vrammon"
     assert is_on_screen(page, page.locator("#overview")) and fits_sideways(page)
     assert texts(page, ".tile .level") == [
         "✓ ok",
@@ -108,9 +108,9 @@ def test_it_shows_who_waits_what_is_reserved_what_spilled_and_a_pause(stage):
 
 
 @at_both_sizes
-def test_a_model_is_next_to_go_only_on_a_gpu_that_is_short_and_a_stopped_one_does_not_stay(stage):
+def test_a_model_is_next_to_be_evicted_only_on_a_gpu_that_is_short_and_a_stopped_one_does_not_stay(stage):
     page = stage.show(bad_day())
-    assert texts(page, ".fate") == ["first in line", "next to go", "stays", "leaving", "stopped"]
+    assert texts(page, ".fate") == ["first in line", "next to be evicted", "stays", "leaving", "stopped"]
     calm, short, stays, *_ = styles(page, ".fate", "color")
     assert calm == stays != short
     assert texts(page, "#other-models .figure") == ["needs 3.0 GiB"]
@@ -130,10 +130,10 @@ def test_each_term_is_explained_where_it_appears(stage):
 
 
 def test_trouble_at_a_server_comes_with_what_to_do(stage):
-    ungated = ServerState(name="a", kind="ollama", up=True, failed_loads=("big", "bigger"))
+    ungated = ServerState(name="a", kind="ollama", up=True, failed_loads=("big",))
     closed = ServerState(name="b", kind="vllm", up=None, gate_cause="127.0.0.1:8001: Address already in use")
-    failed, gate = texts(stage.show(answer(gpu(), servers=(ungated, closed))), ".notice")
-    assert failed == "big, bigger failed to load on a. A gate would make room first: see vrammon doctor."
+    gate, failed = texts(stage.show(answer(gpu(), servers=(ungated, closed))), ".notice")
+    assert failed == "big failed to load on a. A gate would make room first: see vrammon doctor."
     assert gate.startswith("The gate of b is closed: 127.0.0.1:8001: Address") and "give the gate another" in gate
     assert texts(stage.page, "#servers .figure") == ["up", "no answer yet"]
 
@@ -171,10 +171,12 @@ def test_a_name_stays_text_in_its_place_and_fits(stage):
             ),
             gpu(1, name=" ".join(names)),
             events=[receipt("freed", age, f"Unloaded {name}") for age, name in enumerate(names)],
+            loads=[load("whole", age, name, client=name) for age, name in enumerate(reversed(names))],
+            loading=tuple(Loading(server="s", model=name, bytes=None, gpus=(), since=ago(1)) for name in names),
             servers=tuple(ServerState(name=name, kind="vllm", up=False, cause=name, url=name) for name in names),
         )
     )
-    for part in (".holders", ".models", ".waiters", ".events", "#notices", "#servers"):
+    for part in (".holders", ".models", ".waiters", ".events", "#loads", "#loading", "#notices", "#servers"):
         assert '<img src=x onerror="window.pwned=1">' in texts(page, part)[0] and "a\\u202eb" in texts(page, part)[0]
     assert "\u202e" not in page.content() and page.locator("main img, main script").count() == 0
     row = page.locator(".holders li", has_text="שלום")

@@ -39,7 +39,7 @@ def test_a_model_that_never_leaves_has_failed_after_ten_minutes():
     world = with_models({"model": 9})
     world.server.leave_s = None
     world.take("game", 14.5)
-    assert world.run(590).receipts == [] and world.reasons() == {"model": "it was asked to go"}
+    assert world.run(590).receipts == [] and world.reasons() == {"model": "it is being unloaded"}
     assert outcomes(world.run(20)) == [("model", "failed", None)]
 
 

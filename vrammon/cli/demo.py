@@ -23,7 +23,7 @@ READING_S_PER_WORD = 0.1
 @click.option("--config", hidden=True, expose_value=False)  # every command takes these two; the demo ignores them
 @click.option("--root", hidden=True, expose_value=False)
 def command(keep: bool) -> None:
-    """Watch the real daemon and its gate work on a simulated Strix Halo."""
+    """Watch the real daemon and its gates work on a simulated Strix Halo."""
     from vrammon.simulation.story import Stalled
 
     try:
@@ -38,16 +38,16 @@ async def _play(folder: Path, keep: bool) -> None:
     from vrammon.machine.files import Files
     from vrammon.service.daemon import Daemon
     from vrammon.settings import Settings
-    from vrammon.simulation.halo import SimulatedHalo
     from vrammon.simulation.story import Story
 
     task = asyncio.current_task()
     assert task
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    screen, story = Screen(), Story(SimulatedHalo(folder))
+    screen = Screen()
+    story = Story(folder)
     places = {"state_dir": folder, "control_socket": folder / "control.sock"}
-    async with story.llama:
+    async with story.llama, story.voice:
         settings = Settings.from_dict(story.settings() | places)
         async with Daemon(Files(folder), settings, lambda: settings, simulated=True) as daemon:
             screen.paragraph("This machine is simulated. The daemon and its decisions are real.", 0)

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from vrammon.doctor.finding import Finding
 from vrammon.hooks.actions import action_of, ask_apprise
 from vrammon.plumbing.errors import CallError
 from vrammon.servers import KINDS
 from vrammon.settings import Settings
-from vrammon.values.reports import Event, timestamp
+from vrammon.values.reports import event_without_gpu
 
 APPRISE_START_S = 30.0
 
@@ -44,10 +43,7 @@ def unreadable_notify_urls(settings: Settings) -> Iterator[Finding]:
 
 def send_tests(settings: Settings) -> tuple[list[str], list[Finding]]:
     """A `command` hook may do anything, so none is run. Returns what was sent, and what was not."""
-    figures: dict[str, Any] = dict.fromkeys(("previous_level", "pressure", "available", "contended"))
-    event = Event(
-        event="test", time=timestamp(), gpu="", level="unknown", message="This is a test from vrammon", **figures
-    )
+    event = event_without_gpu("test", "This is a test from vrammon")
     sent, findings = [], []
 
     async def send() -> None:

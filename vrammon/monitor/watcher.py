@@ -17,7 +17,7 @@ from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
 from vrammon.settings import Settings
 from vrammon.values.models import Traits
-from vrammon.values.reports import Event, Gpu, ServerState, Status, is_receipt, timestamp
+from vrammon.values.reports import Event, Gpu, ServerState, Status, event_without_gpu, is_receipt
 from vrammon.values.version import VERSION
 
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
@@ -61,18 +61,7 @@ class Watcher(Engine):
     def record_start(self) -> None:
         """Records that the daemon has started, which explains a gap in the history before it."""
         dry_run = " as a dry run" if self.settings.eviction.dry_run else ""
-        start = Event(
-            event="daemon_started",
-            time=timestamp(),
-            gpu="",
-            level="unknown",
-            previous_level=None,
-            pressure=None,
-            available=None,
-            contended=None,
-            message=f"vrammon {VERSION} started{dry_run}",
-        )
-        self._emit(start)
+        self._emit(event_without_gpu("daemon_started", f"vrammon {VERSION} started{dry_run}"))
 
     async def _start(self) -> None:
         self._asyncio_loop = asyncio.get_running_loop()

@@ -141,7 +141,7 @@ def _verdicts(decision: pressure.Decision, gpu: GpuTracker) -> Iterator[Verdict]
         if decision.reason:
             reason = decision.reason.text
         elif index:
-            reason = f"{decision.queue[0].name} goes first"
+            reason = f"{decision.queue[0].name} is evicted first"
         else:
             reason = "its server is being asked once more"
         yield _verdict(model, model.place.bytes_on(gpu.id), reason, is_next=index == 0)

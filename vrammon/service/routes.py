@@ -15,7 +15,7 @@ from vrammon.metrics.series import points
 from vrammon.service.face import Service
 from vrammon.service.listener import Listener
 from vrammon.values.addresses import is_loopback
-from vrammon.values.messages import SERVER_DOWN_REMEDY
+from vrammon.values.notices import Notice, notices_of
 from vrammon.values.reports import LEVEL_EVENTS, Event, Status
 
 HEADERS = {
@@ -36,6 +36,7 @@ class PageData(msgspec.Struct, frozen=True, kw_only=True):
     """All that the page shows. It is no public interface."""
 
     status: Status
+    notices: list[Notice]
     receipts: list[Event]
     events: list[Event]
     loads: list[Event]
@@ -43,7 +44,6 @@ class PageData(msgspec.Struct, frozen=True, kw_only=True):
     trend: Trends
     interval: float
     caption: str | None
-    server_down_remedy: str = SERVER_DOWN_REMEDY
 
 
 def _reply(body: bytes | str, content_type: str = "text/plain", status: int = 200) -> web.Response:
@@ -100,13 +100,17 @@ class Routes:
         return route()
 
     def _page_data(self) -> web.Response:
-        service, store = self._service, self._service.watcher.store
-        receipts, events = store.receipts, store.other_events
+        service = self._service
+        status = service.status()
+        store = service.watcher.store
+        receipts = store.receipts
+        events = store.other_events
         levels = [event for event in events if event.event in LEVEL_EVENTS]
         others = [event for event in events if event.event not in LEVEL_EVENTS]
         return _json(
             PageData(
-                status=service.status(),
+                status=status,
+                notices=notices_of(status),
                 receipts=receipts[-EVENTS_ON_PAGE:],
                 events=levels[-EVENTS_ON_PAGE:] + others[-EVENTS_ON_PAGE:],
                 loads=store.loads[-LOADS_ON_PAGE:],

@@ -11,7 +11,8 @@ GPU = "0000:c5:00.0"
 RAM, FREE_RAM = 125 * GIB, 119 * GIB
 CARVE_OUT = (1.98 * GIB, 2 * GIB)
 DESKTOP_PID, FIRST_PID = 1200, 4101
-STEP_S, BYTES_PER_STEP = 0.1, 2 * GIB
+STEP_S = 0.1
+BYTES_PER_STEP = 4 * GIB  # Loads are faster than real ones, so that the demo is short.
 
 
 class SimulatedHalo:

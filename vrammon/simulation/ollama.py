@@ -17,13 +17,13 @@ class SimulatedOllama:
     def __init__(self, halo: SimulatedHalo) -> None:
         self._halo = halo
         self._models: dict[str, Model] = {}
-        self.asked_to_go: list[str] = []
+        self.asked_to_unload: list[str] = []
 
     async def models(self) -> list[Model]:
         return list(self._models.values())
 
     async def unload(self, name: str) -> None:
-        self.asked_to_go.append(name)
+        self.asked_to_unload.append(name)
         await asyncio.sleep(UNLOAD_S)
         self._end(name)
 

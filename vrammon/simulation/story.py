@@ -1,8 +1,10 @@
-"""The story that the demo tells. It plays the programs and the client; whatever the daemon does, it only waits for."""
+"""The story that the demo tells. It plays the programs and clients; whatever the daemon does, it only waits for."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import aiohttp
 
@@ -11,12 +13,20 @@ from vrammon.servers.embedded import Embedded
 from vrammon.simulation.halo import SimulatedHalo
 from vrammon.simulation.llamacpp import SimulatedLlamaCpp
 from vrammon.simulation.ollama import SimulatedOllama
+from vrammon.simulation.voice import SimulatedVoice
 from vrammon.values.text import GIB, size_text
 
-PINNED, IDLE, IN_USE, ASKED_FOR = "nomic-embed-text", "qwen3:32b", "gpt-oss:120b", "llama-3.3-70b"
-SIZES = {PINNED: 1 * GIB, IDLE: 22 * GIB, IN_USE: 64 * GIB, ASKED_FOR: 43 * GIB}
+PINNED = "nomic-embed-text"
+IDLE = "qwen3:32b"
+IN_USE = "gpt-oss:120b"
+CHAT = "llama-3.3-70b"
+VOICE = SimulatedVoice.name
+SIZES = {PINNED: 1 * GIB, IDLE: 22 * GIB, IN_USE: 64 * GIB, CHAT: 66 * GIB, VOICE: 32 * GIB}
 BLENDER_BYTES = 24 * GIB
-LOOK_S, MOST_LOOKS = 0.1, 300  # counted, so that a demo that was suspended goes on
+LOOK_S = 0.1
+MOST_LOOKS = 300  # Looks are counted rather than timed, so that a demo that was suspended goes on.
+# These are shorter than the defaults, so that the demo is.
+WAITS = {"min_idle": "2s", "turn": "2s", "priority_idle": "4s"}
 
 
 class Stalled(Exception):
@@ -24,54 +34,79 @@ class Stalled(Exception):
 
 
 class Story:
-    def __init__(self, halo: SimulatedHalo) -> None:
-        self._halo = halo
-        self.llama = SimulatedLlamaCpp(halo, ASKED_FOR, SIZES[ASKED_FOR])
+    def __init__(self, folder: Path) -> None:
+        self._halo = SimulatedHalo(folder)
+        self.llama = SimulatedLlamaCpp(self._halo, CHAT, SIZES[CHAT])
+        self.voice = SimulatedVoice(self._halo, folder / "voice.on", SIZES[VOICE])
 
     def settings(self) -> dict[str, object]:
-        """With shorter waits than the defaults."""
         url = f"http://127.0.0.1:{self.llama.port}"
+        llama = {"kind": "llama.cpp", "name": self.llama.name, "url": url, "gate": "127.0.0.1:0"}
         return {
             "listen": "127.0.0.1:0",
-            "eviction": {"min_idle": "2s", "turn": "2s"},
-            "servers": [{"kind": "llama.cpp", "name": self.llama.name, "url": url, "gate": "127.0.0.1:0"}],
-            "models": [{"match": PINNED, "pinned": True}, {"match": ASKED_FOR, "needs": size_text(SIZES[ASKED_FOR])}],
+            "eviction": WAITS,
+            "servers": [llama, self.voice.entry()],
+            "models": [
+                {"match": PINNED, "pinned": True},
+                {"match": CHAT, "needs": size_text(SIZES[CHAT])},
+                {"match": VOICE, "needs": size_text(SIZES[VOICE]), "priority": 100},
+            ],
         }
 
     async def scenes(self, watcher: Watcher) -> AsyncGenerator[str, None]:
         """Yields a caption once its scene is set. Played to its end, it leaves the machine as it found it."""
         with self._new_ollama(watcher) as ollama:
-            yield "The 2 GiB carve-out is 99% full. That is normal on an APU, and raises no alarm."
             for name in (PINNED, IDLE, IN_USE):
                 await ollama.load(name, SIZES[name])
-            yield "Ollama has loaded three models. Nothing is short, so nothing goes."
+            yield "Ollama has loaded three models. They fit, so vrammon leaves them alone."
             blender = await self._halo.start("blender", BLENDER_BYTES)
-            await _until(lambda: IDLE in ollama.asked_to_go, f"{IDLE} was not evicted")
-            yield f"Blender has taken {size_text(BLENDER_BYTES)}, and host RAM is running out."
-            await _until(lambda: _latest_to_go(watcher) == IDLE, f"{IDLE} got no receipt")
-            yield f"{IDLE}, the idlest model that is not pinned, was evicted. The others stay."
-            async for caption in self._at_the_gate(watcher, ollama):
-                yield caption
+            await _until(lambda: IDLE in ollama.asked_to_unload, f"{IDLE} was not evicted")
+            yield f"Blender has taken {size_text(BLENDER_BYTES)}, and memory is running out."
+            await _until(lambda: _last_evicted(watcher) == IDLE, f"{IDLE} got no receipt")
+            yield f"vrammon has unloaded {IDLE}, which nobody was using. The others stay."
+            for act in (self._a_wait(watcher, ollama), self._a_service(watcher), self._a_priority(watcher)):
+                async for caption in act:
+                    yield caption
             self._halo.end(blender)
             self.llama.unload()
 
-    async def _at_the_gate(self, watcher: Watcher, ollama: SimulatedOllama) -> AsyncIterator[str]:
+    async def _a_wait(self, watcher: Watcher, ollama: SimulatedOllama) -> AsyncIterator[str]:
         ollama.set_busy(IN_USE, busy=True)
-        gate = next(server.gate for server in watcher.status().servers if server.gate)
-        request = asyncio.create_task(_ask(gate))
-        try:
-            await _until(lambda: any(each.reason for each in watcher.status().gpus[0].waiting), "no request was held")
-            yield (
-                "A client asks llama.cpp for a model that would not fit. "
-                f"The gate holds the request while {IN_USE} finishes an answer."
-            )
+        with _meanwhile(self._chat(watcher)) as request:
+            await _until(lambda: _waits_for(watcher, IN_USE), "no request was held")
+            yield f"A chat asks for a model that does not fit. Its request waits while {IN_USE} finishes an answer."
             ollama.set_busy(IN_USE, busy=False)
-            await _until(lambda: IN_USE in ollama.asked_to_go, "no room was made")
-            yield f"{IN_USE} has finished, so the gate makes room: that model goes, and the request goes on."
             await _until(request.done, "the request got no answer")
-            yield f'{ASKED_FOR} has loaded, and the client only had to wait. Its answer: "{request.result()}"'
-        finally:
-            request.cancel()
+            yield f'{IN_USE} finished, and was unloaded to make room. The chat\'s answer: "{request.result()}"'
+
+    async def _a_service(self, watcher: Watcher) -> AsyncIterator[str]:
+        with _meanwhile(self._speak(watcher)) as request:
+            await _until(lambda: any(load.is_start for load in watcher.status().loading), f"{VOICE} was not started")
+            yield "Someone speaks to the voice assistant, which was stopped. vrammon makes room, and starts it."
+            self.voice.may_finish_starting.set()
+            await _until(request.done, f"{VOICE} gave no answer")
+            request.result()
+
+    async def _a_priority(self, watcher: Watcher) -> AsyncIterator[str]:
+        with _meanwhile(self._chat(watcher)) as request:
+            await _until(lambda: _waits_for(watcher, "higher priority"), "no request waited for a higher priority")
+            yield "The chat asks again. The voice assistant has a higher priority, so the chat waits until it is quiet."
+            await _until(request.done, "the request got no answer")
+            request.result()
+            yield "The voice assistant stayed quiet, so vrammon stopped it. Every request got its answer."
+
+    async def _chat(self, watcher: Watcher) -> str:
+        question = {"model": CHAT, "messages": [{"role": "user", "content": "Hello?"}]}
+        url = f"{_gate_of(watcher, self.llama.name)}/v1/chat/completions"
+        async with aiohttp.request("POST", url, json=question) as reply:
+            _check(reply)
+            return str((await reply.json())["choices"][0]["message"]["content"])
+
+    async def _speak(self, watcher: Watcher) -> str:
+        url = f"{_gate_of(watcher, VOICE)}/v1/audio/speech"
+        async with aiohttp.request("POST", url, json={"input": "Hello?"}) as reply:
+            _check(reply)
+            return await reply.text()
 
     @contextmanager
     def _new_ollama(self, watcher: Watcher) -> Iterator[SimulatedOllama]:
@@ -86,16 +121,30 @@ class Story:
         watcher.announce_servers()
 
 
-def _latest_to_go(watcher: Watcher) -> str | None:
+def _last_evicted(watcher: Watcher) -> str | None:
     return next((receipt.model for receipt in reversed(watcher.store.receipts)), None)
 
 
-async def _ask(gate: str) -> str:
-    question = {"model": ASKED_FOR, "messages": [{"role": "user", "content": "Hello?"}]}
-    async with aiohttp.request("POST", f"{gate}/v1/chat/completions", json=question) as reply:
-        if not reply.ok:
-            raise Stalled(f"the request was answered {reply.status}")
-        return str((await reply.json())["choices"][0]["message"]["content"])
+def _waits_for(watcher: Watcher, words: str) -> bool:
+    return any(words in waiter.reason for waiter in watcher.status().gpus[0].waiting)
+
+
+def _gate_of(watcher: Watcher, name: str) -> str | None:
+    return watcher.gates[name].url
+
+
+def _check(reply: aiohttp.ClientResponse) -> None:
+    if not reply.ok:
+        raise Stalled(f"a request was answered {reply.status}")
+
+
+@contextmanager
+def _meanwhile(request: Coroutine[Any, Any, str]) -> Iterator[asyncio.Task[str]]:
+    task = asyncio.create_task(request)
+    try:
+        yield task
+    finally:
+        task.cancel()
 
 
 async def _until(has_happened: Callable[[], bool], otherwise: str) -> None:

@@ -15,6 +15,14 @@ LOAD_SENTENCES = {
     "failed": "{server} failed to load {model}",
     "unknown": "{server} was to load {model}, with an unknown result",
 }
+# A service is one model, which has the server's name.
+SERVICE_SENTENCES = {
+    "whole": "{model} has loaded",
+    "spilled": "{model} has loaded partly on the CPU",
+    "cpu": "{model} has loaded on the CPU",
+    "failed": "{model} failed to load",
+    "unknown": "{model} was to load, with an unknown result",
+}
 
 
 def gpu_title(name: str, address: str, every_name: Iterable[str]) -> str:
@@ -53,7 +61,8 @@ def receipt_headline(receipt: Event) -> str:
 def load_message(load: Event, *, has_gate: bool) -> str:
     """Returns the sentence of a `loaded` event."""
     took = f" ({size_text(load.took_bytes)})" if load.took_bytes else ""
-    parts = [LOAD_SENTENCES[load.outcome or "unknown"].format(server=load.server, model=f"{load.model}{took}")]
+    sentences = SERVICE_SENTENCES if load.model == load.server else LOAD_SENTENCES
+    parts = [sentences[load.outcome or "unknown"].format(server=load.server, model=f"{load.model}{took}")]
     if load.waited_s and load.waited_s >= 1:
         parts.append(f"after a wait of {span_text(load.waited_s)}")
     if gave_way := [*(load.evicted or ()), *(load.dropped or ())]:

@@ -184,6 +184,21 @@ RECEIPT_FIELDS = ("short",)
 LOAD_FIELDS = ("gated", "client", "waited_s", "load_s", "took_bytes", "evicted", "dropped")
 
 
+def event_without_gpu(name: str, message: str) -> Event:
+    """Returns an event that happens now, and concerns no GPU and no server."""
+    return Event(
+        event=name,
+        time=timestamp(),
+        gpu="",
+        level="unknown",
+        previous_level=None,
+        pressure=None,
+        available=None,
+        contended=None,
+        message=message,
+    )
+
+
 def is_receipt(event: Event) -> bool:
     return event.event in RECEIPT_EVENTS
 

@@ -117,7 +117,8 @@ def _describe(demand: Demand, fit: Fit) -> None:
     demand.bytes = {each.gpu.id: share for each in fit.ledgers}
     sized = f" ({size_text(size)})" if size else ""
     demand.reason = f"room for {demand.who}{sized} was asked for"
-    demand.because = f"{demand.who} was asked for at the gate of {fit.model.traits.name}"
+    gate = "its gate" if fit.model.traits.is_service else f"the gate of {fit.model.traits.name}"
+    demand.because = f"{demand.who} was asked for at {gate}"
 
 
 def _candidates(state: State, demand: Demand, fit: Fit, outgoing: Sequence[ModelRecord]) -> list[ModelRecord]:

@@ -42,8 +42,8 @@ def is_leaving(state: State, model: ModelRecord, waivers: Waivers) -> Reason | N
     if model.phase != "leaving":
         return None
     if model.is_busy:
-        return Reason("it was asked to go when its request ends", passing=True)
-    return Reason("it was asked to go", passing=True)
+        return Reason("it will be unloaded when its request ends", passing=True)
+    return Reason("it is being unloaded", passing=True)
 
 
 def may_be_busy(state: State, model: ModelRecord, waivers: Waivers) -> Reason | None:

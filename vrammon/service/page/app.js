@@ -2,11 +2,14 @@
 
 import { card } from "./card.js";
 import { html } from "./dom.js";
+import { loading, recentLoads } from "./loads.js";
 import { otherModels } from "./models.js";
 import { demo, notices, offline } from "./notices.js";
-import { overview, summary, verdict } from "./overview.js";
+import { overview, summary } from "./overview.js";
 import { patch } from "./patch.js";
 import { servers } from "./servers.js";
+import { withLabels } from "./standing.js";
+import { showInTab, verdict } from "./tab.js";
 import { latestFirst, timeline } from "./timeline.js";
 import { waiting } from "./waiting.js";
 
@@ -17,29 +20,25 @@ const PATIENCE_MS = 4000;
 const byId = (id) => document.getElementById(id);
 const show = (id, ...children) => patch(byId(id), children.filter(Boolean));
 
-function showInTab({ words, tone }) {
-  const colour = getComputedStyle(document.documentElement).getPropertyValue(`--${tone}`);
-  const dot = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="-4 -4 8 8"><circle r="3" fill="${colour}"/></svg>`;
-  document.title = `${words} · vrammon`;
-  byId("icon").href = `data:image/svg+xml,${encodeURIComponent(dot)}`;
-}
-
 function draw(data) {
-  const { status } = data;
+  const status = { ...data.status, gpus: withLabels(data.status.gpus) };
   const events = latestFirst(data);
+  const loads = recentLoads(data.loads, status);
+  const hasOneGpu = status.gpus.length === 1; // A wide window then has room for the loads under the card.
   show("header", html("h1", "", "vrammon"), summary(status.gpus));
   show(
     "main",
     demo(data),
     overview(status.gpus),
     notices(data),
-    html("div", { id: "news" }, waiting(status), timeline(events, data)),
+    html("div", { id: "news" }, waiting(status), loading(status), timeline(events, status, data.older)),
     html(
       "div",
       { id: "gpus" },
       status.gpus.map((gpu) => card(gpu, events, data)),
+      hasOneGpu && loads,
     ),
-    html("div", { id: "rest" }, otherModels(status), servers(status)),
+    html("div", { id: "rest" }, !hasOneGpu && loads, otherModels(status), servers(status)),
   );
 }
 
@@ -55,12 +54,13 @@ async function ask() {
 let last = null;
 
 async function poll() {
-  const [data, isFirst] = [await ask(), !last];
+  const data = await ask();
+  const isFirst = !last;
   last = data ?? last;
   setTimeout(poll, data?.status.simulated ? DEMO_POLL_MS : POLL_MS);
   document.body.classList.toggle("stale", !data);
   show("offline", !data && offline(last));
-  showInTab(data ? verdict(data.status.gpus) : { words: "not answering", tone: "neutral" });
+  showInTab(data ? verdict(data) : { words: "not answering", tone: "neutral" });
   if (data) draw(data);
   if (data && isFirst) byId(location.hash.slice(1))?.scrollIntoView(); // the browser looked before it was drawn
 }

@@ -1,10 +1,10 @@
 // All about one GPU. Each term of art has its meaning beside it.
 
 import { chart } from "./chart.js";
-import { details, html, name } from "./dom.js";
+import { details, html, name, prose } from "./dom.js";
 import { holders } from "./holders.js";
 import { modelsOn } from "./models.js";
-import { anchor, badge, device, standingOf } from "./standing.js";
+import { anchor, badge, standingOf } from "./standing.js";
 import { percent, share, size } from "./text.js";
 
 function headline(gpu) {
@@ -16,7 +16,7 @@ function headline(gpu) {
 }
 
 function contention(gpu) {
-  const meaning = "memory is short and something else wants it, so idle models may be unloaded.";
+  const meaning = "memory is short and something else wants it, so idle models may be evicted.";
   return gpu.contended && html("p", "contended", html("b", standingOf(gpu).tone, "Contended:"), ` ${meaning}`);
 }
 
@@ -54,11 +54,12 @@ export function card(gpu, events, data) {
         name(gpu.name),
         simulated && " (simulated)",
         " ",
-        details(device(gpu), gpu.id, gpu.gfx, gpu.unified && "unified memory"),
+        details(gpu.device, gpu.id, gpu.gfx, gpu.unified && "unified memory"),
       ),
       badge(standingOf(gpu)),
     ),
     headline(gpu),
+    gpu.remedy && html("p", "remedy", prose(gpu.remedy)),
     contention(gpu),
     facts(gpu),
     chart(gpu, events, data),

@@ -17,7 +17,7 @@ function total(holders) {
 
 function origin(holder, now) {
   return [
-    holder.server && name(holder.server),
+    holder.server && holder.server !== holder.name && name(holder.server),
     holder.pid && ["pid ", html("span", "pid", `${holder.pid}`)],
     holder.user && ["user ", name(holder.user)],
     holder.started && `up ${span(secondsBetween(holder.started, now))}`,

@@ -9,7 +9,7 @@ const MOST_SHOWN = 6;
 function fate(model, isShort) {
   if (model.state !== "resident") return [model.state, model.state === "stopped" ? "neutral" : "accent"];
   if (!model.next) return ["stays", "neutral"];
-  return isShort ? ["next to go", "warning"] : ["first in line", "neutral"];
+  return isShort ? ["next to be evicted", "warning"] : ["first in line", "neutral"];
 }
 
 function onCpu({ on_cpu: bytes, bytes: whole, spilled }) {
@@ -26,7 +26,7 @@ function row(model, isShort) {
     html(
       "div",
       "what",
-      html("p", "", name(model.name), " ", details(name(model.server))),
+      html("p", "", name(model.name), " ", details(model.server !== model.name && name(model.server))),
       html("p", "reason", html("b", `fate ${tone}`, word), " ", (model.next ? "for now, " : "") + model.reason),
       onCpu(model),
     ),
@@ -46,10 +46,23 @@ function list(verdicts, isShort) {
 
 export function modelsOn(gpu) {
   const isShort = gpu.contended || gpu.level === "critical" || gpu.level === "emergency";
-  const none = gpu.pressure !== null && html("p", "quiet", "No listed model is here, so none can go.");
+  const none = gpu.pressure !== null && html("p", "quiet", "No listed model is here, so none can be evicted.");
   const content = gpu.models.length ? list(gpu.models, isShort) : none;
-  return content && html("div", { "data-key": "models" }, html("h3", "", "What goes, and why the rest stay"), content);
+  const heading = html("h3", "", "What is evicted first, and why the rest stay");
+  return content && html("div", { "data-key": "models" }, heading, content);
 }
 
-export const otherModels = ({ unplaced }) =>
-  unplaced.length && panel("other-models", "Other models", list(unplaced, false));
+// Returns the entries of `unplaced` that are services which do not run. A vLLM that sleeps is stopped, but still runs.
+export function stoppedServices({ unplaced, servers }) {
+  const services = servers.filter(({ kind }) => kind === "service" || kind === "command").map((each) => each.name);
+  return unplaced.filter((model) => model.state === "stopped" && services.includes(model.server));
+}
+
+export function otherModels(status) {
+  const stopped = stoppedServices(status);
+  const others = status.unplaced.filter((model) => !stopped.includes(model));
+  return [
+    stopped.length && panel("stopped", "Stopped services", list(stopped, false)),
+    others.length && panel("other-models", "Other models", list(others, false)),
+  ];
+}

@@ -1,6 +1,6 @@
 // What is amiss or unusual beside the GPUs' memory, and what to do about it.
 
-import { html, name, prose } from "./dom.js";
+import { html, prose } from "./dom.js";
 import { clock } from "./text.js";
 
 function notice(tone, key, headline, ...explanation) {
@@ -10,47 +10,23 @@ function notice(tone, key, headline, ...explanation) {
 
 const plain = (tone, headline, explanation) => notice(tone, headline, headline, prose(explanation));
 
-function ofServer(server, remedyIfDown) {
-  const [who, where] = [name(server.name), server.url && [" at ", html("code", "", server.url)]];
-  const afterFailure = server.gate
-    ? "Send its clients through its gate, or see `vrammon doctor`."
-    : "A gate would make room first: see `vrammon doctor`.";
-  return [
-    server.up === false &&
-      notice(
-        "critical",
-        `down ${server.name}`,
-        ["Server ", who, " is down", where, ":"],
-        `${server.cause}. `,
-        "vrammon cannot see what it has loaded. ",
-        prose(remedyIfDown),
-      ),
-    server.gate_cause &&
-      notice(
-        "critical",
-        `gate ${server.name}`,
-        ["The gate of ", who, server.gate ? " is partly closed:" : " is closed:"],
-        `${server.gate_cause}. `,
-        "Clients that use it cannot reach the server. Stop whatever has that address, or give the gate another.",
-      ),
-    server.failed_loads.length &&
-      notice(
-        "warning",
-        `failed ${server.name}`,
-        [server.failed_loads.map((model, place) => [place && ", ", name(model)]), " failed to load on ", who, "."],
-        prose(afterFailure),
-      ),
-  ];
+export const toneOf = ({ kind }) => (kind === "down" || kind === "gate" ? "critical" : "warning");
+
+// A problem holds names, so its backticks stay as they are. What follows its first colon is the cause.
+function worded(told) {
+  const [headline] = told.problem.match(/^.*?(:(?= )|$)/s);
+  const cause = told.problem.slice(headline.length).trim();
+  return notice(toneOf(told), `${told.kind} ${told.server}`, headline, cause && `${cause} `, prose(told.remedy));
 }
 
-export function notices({ status, server_down_remedy: remedy }) {
+export function notices({ status, notices: told }) {
   const hasGpus = status.gpus.length > 0;
   return html(
     "div",
     { id: "notices" },
     !hasGpus &&
       plain("warning", "No GPU found.", "`vrammon doctor` says why, and `vrammon demo` shows a simulated one."),
-    status.servers.map((server) => ofServer(server, remedy)),
+    ["critical", "warning"].map((tone) => told.filter((each) => toneOf(each) === tone).map(worded)),
     status.paused_until &&
       plain(
         "warning",

@@ -1,16 +1,8 @@
-// Every GPU at a glance: in the tab, in the header, and as a tile that leads to its card.
+// Every GPU at a glance: in the header, and as a tile that leads to its card.
 
 import { html, name } from "./dom.js";
-import { anchor, badge, device, standingOf, tally } from "./standing.js";
+import { anchor, badge, standingOf, tally } from "./standing.js";
 import { percent, size } from "./text.js";
-
-// The words and the tone of the browser's tab.
-export function verdict(gpus) {
-  const standings = tally(gpus);
-  const troubles = standings.filter((each) => each.isTrouble);
-  const told = troubles.length ? troubles : standings.slice(0, 1);
-  return { words: told.map((each) => each.word).join(", ") || "no GPU", tone: told[0]?.tone ?? "neutral" };
-}
 
 export const summary = (gpus) => gpus.length > 1 && html("p", "summary", tally(gpus).map(badge));
 
@@ -26,9 +18,10 @@ function tile(gpu) {
     {
       class: `tile ${standing.tone}${standing.isTrouble ? " trouble" : ""}`,
       href: `#${anchor(gpu)}`,
+      style: `--rank: ${standing.rank}`,
       "data-key": gpu.id,
     },
-    html("span", "line", html("b", "", device(gpu) ?? gpu.id), badge(standing)),
+    html("span", "line", html("b", "", gpu.device ?? gpu.id), badge(standing)),
     html("span", { class: "product", title: gpu.name }, name(gpu.name)),
     html(
       "span",

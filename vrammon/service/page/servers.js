@@ -1,13 +1,20 @@
 // The servers, with their addresses and their gates'.
 
 import { details, html, name, panel } from "./dom.js";
+import { stoppedServices } from "./models.js";
 
-function row(server) {
-  const [word, tone] = server.up
-    ? ["up", "ok"]
-    : server.up === null
-      ? ["no answer yet", "neutral"]
-      : ["down", "critical"];
+// A service counts as up while vrammon can ask whether it runs, so its own state is looked up.
+function stateOf(server, status) {
+  const isOwn = (each) => each.server === server.name;
+  if (server.up === null) return { word: "no answer yet", tone: "neutral" };
+  if (!server.up) return { word: "down", tone: "critical" };
+  if (status.loading.some((load) => load.is_start && isOwn(load))) return { word: "starting", tone: "accent" };
+  if (stoppedServices(status).some(isOwn)) return { word: "stopped", tone: "neutral" };
+  return { word: "up", tone: "ok" };
+}
+
+function row(server, status) {
+  const { word, tone } = stateOf(server, status);
   return html(
     "li",
     { "data-key": server.name },
@@ -16,5 +23,7 @@ function row(server) {
   );
 }
 
-export const servers = (status) =>
-  status.servers.length && panel("servers", "Servers", html("ul", "rows", status.servers.map(row)));
+export function servers(status) {
+  const rows = status.servers.map((server) => row(server, status));
+  return rows.length && panel("servers", "Servers", html("ul", "rows", rows));
+}

@@ -2,29 +2,32 @@
 
 import { details, html, name, panel } from "./dom.js";
 import { fold } from "./fold.js";
-import { linkTo } from "./standing.js";
+import { placeOf } from "./standing.js";
 import { secondsBetween, size, span } from "./text.js";
 
 const MOST_SHOWN = 3;
 
 // Oldest first. One that could use several GPUs is listed under each of them, but waits once.
-function waiters(gpus) {
+export function waiters(gpus) {
   const found = [];
   for (const gpu of gpus) {
     for (const waiter of gpu.waiting) {
       const same = found.find(
-        (each) => each.who === waiter.who && each.since === waiter.since && !each.gpus.includes(gpu),
+        (each) => each.who === waiter.who && each.since === waiter.since && !each.gpus.includes(gpu.id),
       );
-      if (same) same.gpus.push(gpu);
-      else found.push({ ...waiter, gpus: [gpu] });
+      if (same) same.gpus.push(gpu.id);
+      else found.push({ ...waiter, gpus: [gpu.id] });
     }
   }
   return found.sort((one, other) => Date.parse(one.since) - Date.parse(other.since));
 }
 
+function gateOf(waiter, servers) {
+  const address = servers.find((server) => server.name === waiter.server)?.gate;
+  return html("p", "reason", "at the gate of ", name(waiter.server), address && ` (${address})`);
+}
+
 function row(waiter, status) {
-  const where =
-    waiter.gpus.length > 1 ? `on ${waiter.gpus.length} GPUs` : status.gpus.length > 1 && linkTo(waiter.gpus[0]);
   return html(
     "li",
     { "data-key": `${waiter.since} ${waiter.who}` },
@@ -33,12 +36,18 @@ function row(waiter, status) {
       "what",
       html("p", "", html("b", "", name(waiter.who)), waiter.bytes && ` needs ${size(waiter.bytes)}`),
       html("p", "reason", waiter.reason),
-      details(`has waited ${span(secondsBetween(waiter.since, status.time))}`, where),
+      waiter.server && gateOf(waiter, status.servers),
+      details(
+        waiter.priority && `priority ${waiter.priority}`,
+        `has waited ${span(secondsBetween(waiter.since, status.time))}`,
+        waiter.until && `waits at most ${span(secondsBetween(status.time, waiter.until))} more`,
+        placeOf(waiter.gpus, status.gpus),
+      ),
     ),
   );
 }
 
 export function waiting(status) {
   const rows = waiters(status.gpus).map((waiter) => row(waiter, status));
-  return rows.length && panel("waiting", "Waiting for memory", fold("waiters", rows, rows.slice(MOST_SHOWN)));
+  return rows.length && panel("waiting", "Waiting", fold("waiters", rows, rows.slice(MOST_SHOWN)));
 }
