@@ -52,10 +52,10 @@ def test_a_spill_and_a_failed_load_are_shown_with_a_gate_as_their_remedy(
         eventually(lambda: daemon.status()["servers"][1]["failed_loads"] and daemon.logged("spilled"))
 
     status = commands.words("status")
-    assert re.search(r"large ollama spilled: 6.0 GiB is on the CPU[^.]* a gate makes room", status)
+    assert re.search(r"large ollama spilled: 6.2 GiB is on the CPU[^.]* for want of room", status)
     assert "coder failed to load on llama.cpp. A gate would make room" in status
     spill, failure = commands.json("doctor")["findings"]
-    assert "large spilled: 6.0 GiB" in spill["problem"] and failure["problem"] == "coder failed to load."
+    assert "large spilled: 6.2 GiB" in spill["problem"] and failure["problem"] == "coder failed to load."
     gates = {re.search(r'Add `gate: "127.0.0.1:(\d+)"`', each["remedy"])[1] for each in (spill, failure)}
     assert len(gates) == 2
 

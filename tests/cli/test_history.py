@@ -4,14 +4,21 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from msgspec import structs
 
 from tests.support.product import REPOSITORY
 from tests.support.world import World
+from vrammon.cli.screen import Screen
+from vrammon.cli.status_view import show_recent
+from vrammon.cli.top_view import frame
+from vrammon.control.messages import Done
 from vrammon.history import formats
 from vrammon.history.store import Store
+from vrammon.hooks.dispatcher import MAX_WAITING_EVENTS, Subscriber
 from vrammon.settings.moments import moment
 from vrammon.values.demands import PinOrder
-from vrammon.values.reports import EVENTS
+from vrammon.values.reports import EVENTS, Event, Records, timestamp
+from vrammon.values.text import MIB
 
 
 @pytest.fixture
@@ -108,6 +115,74 @@ def test_a_flapping_level_pushes_no_receipt_out(commands, folder, night, monkeyp
     kept = commands.json("history", "--all")
     assert len(kept["receipts"]) == len(store.receipts) == 1 and len(kept["events"]) < len(flaps)
     assert "restored" in {event["event"] for event in kept["events"]} & {event.event for event in store.other_events}
+
+
+def a_load(time, model, outcome="whole", **fields):
+    figures = dict.fromkeys(("previous_level", "pressure", "available", "contended"))
+    common = {"event": "loaded", "gpu": "", "level": "ok", "server": "s", "message": f"s loaded {model}", **figures}
+    return Event(time=f"2026-03-{time}:00:00.000Z", model=model, outcome=outcome, **common | fields)
+
+
+def test_loads_push_nothing_else_out_of_the_files_or_memory(commands, folder, night, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_FILE_BYTES", 4096)
+    monkeypatch.setattr(formats, "KEPT_EVENTS", 10)
+    loads = [a_load("01T10", f"model-{number}") for number in range(30)]
+    store = Store(None, None)
+    keep(folder, night + loads)
+    for event in night + loads:
+        store.record(event)
+    kept = commands.json("history", "--all")
+    assert len(kept["receipts"]) + len(kept["events"]) == len(night)
+    assert len(store.receipts) + len(store.other_events) == len(night)
+    assert store.loads == loads[-10:]
+    assert len(kept["loads"]) < len(loads)
+    assert kept["loads"][-1]["model"] == "model-29"
+
+
+def test_loads_push_no_receipt_out_of_a_slow_hooks_queue(night):
+    receipt = next(event for event in night if event.event == "evicted")
+    subscriber = Subscriber("slow", None, None, None)
+    for event in [receipt, *[a_load("01T10", "model")] * 2 * MAX_WAITING_EVENTS]:
+        subscriber.offer(event)
+    assert (subscriber._waiting[0], len(subscriber._waiting)) == (receipt, MAX_WAITING_EVENTS)
+
+
+def test_the_summary_counts_only_its_period_and_says_how_far_back_the_records_go(commands, folder):
+    loads = [
+        a_load("01T10", "old", gated=True, evicted=("a",), waited_s=90.0),
+        a_load("10T10", "a", gated=True, evicted=("b",), waited_s=30.0),
+        a_load("10T11", "b", "spilled", gated=True, evicted=("a",), waited_s=2.0),
+        a_load("10T12", "b", gated=True, evicted=("b",), waited_s=0.1),
+        a_load("10T13", "c", gated=False, dropped=("b",)),
+    ]
+    keep(folder, loads)
+    summary = commands.json("history", "--summary", "--since", "2026-03-05")
+    assert summary["loads"] == {"whole": 3, "spilled": 1, "cpu": 0, "failed": 0, "unknown": 0}
+    assert (summary["gated"], summary["room_made"]["whole"], summary["room_made"]["spilled"]) == (3, 2, 1)
+    assert summary["waits"] == {"count": 2, "median_s": 16, "longest_s": 30, "expired": 0}
+    assert summary["swaps"] == [{"models": ["a", "b"], "count": 2}, {"models": ["b", "c"], "count": 1}]
+    assert (summary["loads_from"], summary["receipts_from"]) == (loads[0].time, None)
+    assert "The oldest load on record is from 2026-03-01" in commands.words("history", "--summary")
+
+
+def test_a_summary_of_no_records_has_no_figures(commands):
+    assert commands.json("history", "--summary")["waits"]["median_s"] is None
+    words = commands.words("history", "--summary")
+    assert "No load is on record" in words
+    assert not re.search(r"\d", words)
+
+
+def test_a_short_receipt_says_so_and_outages_do_not_hide_it(commands, folder, night, capsys):
+    receipt = next(event for event in night if event.event == "evicted")
+    short = structs.replace(receipt, time=timestamp(), short=True, freed_bytes=102 * MIB)
+    outage = next(event for event in night if event.event == "server_down")
+    outages = (structs.replace(outage, time=timestamp(time.time() + 1)),) * 20
+    keep(folder, [short])
+    assert "freed 102 MiB of 9.0 GiB" in commands.words("history")
+    overview = Done(receipts=(short,), events=outages)
+    assert "freed 102 MiB of 9.0 GiB" in frame(overview, "", 80, 8, True).plain
+    show_recent(Screen(), Records([short], outages))
+    assert short.message in " ".join(capsys.readouterr().out.split())
 
 
 def test_an_old_history_opens_whole_and_gains_messages(commands, folder):

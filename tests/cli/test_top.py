@@ -88,15 +88,15 @@ def test_eight_gpus_fit_80_by_24_through_a_resize_and_a_restart_and_q_leaves(
     daemon = product.start(quick(servers=[server.entry(gpus=[DGPU])]))
     daemon.wait_for_models(1)
     top = start_top()
-    top.wait_for(r"0 AMD GPU 744c .*▄ +38% +15.0 GiB free ok", "9.0 GiB  qwen3:14b  ollama; next to go")
+    top.wait_for(r"0 AMD GPU 744c .*▄ +38% +15.0 GiB free ok", "9.0 GiB  qwen3:14b  ollama; next to be evicted")
 
     machine.add_process(10, HOSTILE, {DGPU: gib(14, 0)})
     card.hold("blender", 14)
     daemon.wait_for("evicted")
     launch("--need", "20G", "--wait", "1h")
     every_gpu = [rf"\n +{index} AMD GPU 744c .* GiB free" for index in range(8)]
-    story = r"Waiting\n +\* +20.0 GiB  sh  \d+ s; Number 1 in", r"\nEvents\n(.*\n)*.*Unloaded qwen3:14b"
-    text = top.wait_for(title(80), *every_gpu, *story, r"Holders\n +\d  16.0 GiB  python  pid 10\d")
+    story = r"Waiting\n +\* +20.0 GiB  sh  \d+ s, \d+ min left; Number 1 in", r"\nEvents\n(.*\n)*.*Unloaded qwen3:14b"
+    text = top.wait_for(title(80), *every_gpu, *story, r"Holders.*\n +\d  16.0 GiB  python  pid 10\d")
     assert text.count("in the queue") == 1
 
     top.resize(132, 40)

@@ -8,6 +8,8 @@ import pytest
 from tests.support.standins import Ollama
 from tests.support.standins.service import Managers
 from tests.support.waiting import soon
+from vrammon.cli.top_view import frame
+from vrammon.control.messages import Done
 from vrammon.gate import passive_replies
 
 SPEECH = "/v1/audio/speech"
@@ -54,6 +56,15 @@ async def start_by_hand(rig, service):
 async def stop_by_hand(rig, service):
     service.stop()
     await soon(lambda: lifecycle(rig, service).phase == "stopped")
+
+
+async def test_one_that_has_never_run_is_shown_as_stopped(managers, rig, tts):
+    await rig.start(gated(tts, name="tts"))
+    overview = Done(status=rig.daemon.status())
+    assert "tts  not running until a request at its gate starts it" in frame(overview, "", 80, 24, True).plain
+    assert [(model.model, model.state) for model in await rig.daemon.watcher.known_models()] == [("tts", "stopped")]
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    await soon(lambda: not any(model.state == "stopped" for model in rig.daemon.status().unplaced))
 
 
 async def test_it_takes_turns_with_another_server(managers, rig, tts, ollama):

@@ -1,7 +1,8 @@
 """What each release stored opens whole.
 
 `samples/VERSION` holds files that the release's own daemon and `snapshot` command wrote, on simulated machines.
-Never edit or regenerate them. Add a folder for each new release.
+Never edit or regenerate them. Add a folder for each new release. `samples/unreleased` has what has been added to the
+formats since the last release; it is replaced by the next release's folder.
 """
 
 import json
@@ -86,6 +87,17 @@ def test_the_history_command_shows_everything(product, state_of, release, other_
     freed = {receipt["model"]: receipt["freed_bytes"] for receipt in shown["receipts"]}
     assert freed == {"qwen3:8b": 6 * GIB, "Qwen/Qwen3-4B": 10 * GIB}
     assert [event["event"] for event in shown["events"]] == other_events
+
+
+def test_stored_loads_are_listed_and_an_unload_that_a_kill_cut_gets_its_receipt(product, card, state_of):
+    state_of("unreleased")
+    loads = product.json("history", "--all")["loads"]
+    assert [(load["model"], load["gated"], load["evicted"]) for load in loads] == [
+        ("chat", True, []),
+        ("coder", True, ["chat"]),
+        ("writer", False, []),
+    ]
+    assert product.start(quick()).wait_for("evicted")["model"] == "writer"
 
 
 def test_a_daemon_goes_on_with_the_pins_and_sizes_of_0_2_0(product, card, standins, state_of):

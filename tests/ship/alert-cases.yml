@@ -32,6 +32,11 @@ tests:
     input_series:
       - {series: 'vrammon_gate_up{instance="a", server="s"}', values: 1x9 0 1x49}
       - {series: 'vrammon_gate_waiting{instance="a", server="s"}', values: 5x60}
+      - {series: 'vrammon_loads_total{instance="a", server="s", outcome="whole", gated="true"}', values: 0+2x60}
+      - {series: 'vrammon_loads_total{instance="a", server="s", outcome="cpu", gated="true"}', values: 0+1x60}
+      - {series: 'vrammon_loads_total{instance="a", server="s", outcome="unknown", gated="false"}', values: 0+1x60}
+      - {series: 'vrammon_loads_total{instance="a", server="s", outcome="failed", gated="true"}', values: 2x60}
+      - {series: 'vrammon_policy_faults_total{instance="a"}', values: 1x60}
       - {series: 'vrammon_gate_requests_total{instance="a", server="s", outcome="waited"}', values: 0+9x60}
       - {series: 'vrammon_gate_requests_total{instance="a", server="s", outcome="abandoned"}', values: 0+1x60}
       - {series: 'vrammon_gate_requests_total{instance="a", server="s", outcome="expired"}', values: 4x29 0x30}
@@ -63,6 +68,10 @@ tests:
       - {series: 'vrammon_gpu_lost{instance="a", gpu="3"}', values: 1x20}
       - {series: 'vrammon_spilled_bytes{instance="a", server="s"}', values: 3221225472x20}
       - {series: 'vrammon_load_failures_total{instance="a", server="u"}', values: 0x9 1x10}
+      - {series: 'vrammon_loads_total{instance="a", server="x", outcome="spilled", gated="false"}', values: 0x9 1x10}
+      - {series: 'vrammon_loads_total{instance="a", server="x", outcome="spilled", gated="true"}', values: 0x9 1x10}
+      - {series: 'vrammon_loads_total{instance="a", server="y", outcome="failed", gated="true"}', values: 0x9 1x10}
+      - {series: 'vrammon_policy_faults_total{instance="a"}', values: 0x9 1x10}
       - {series: 'vrammon_gate_up{instance="a", server="v"}', values: 0x20}
       - {series: 'vrammon_gate_requests_total{instance="a", server="w", outcome="expired"}', values: 0x9 1x10}
       - {series: 'vrammon_config_last_reload_successful{instance="a"}', values: 0x20}
@@ -81,6 +90,9 @@ tests:
           - {labels: '{alertname="VrammonGpuLost", instance="a", gpu="3"}', value: 1}
           - {labels: '{alertname="VrammonModelSpilled", instance="a", server="s"}', value: 1}
           - {labels: '{alertname="VrammonLoadsFailing", instance="a", server="u"}', value: 1}
+          - {labels: '{alertname="VrammonLoadsFallingShort", instance="a", server="x"}', value: 1}
+          - {labels: '{alertname="VrammonLoadsFallingShort", instance="a", server="y"}', value: 1}
+          - {labels: '{alertname="VrammonPolicyFault", instance="a"}', value: 1}
           - {labels: '{alertname="VrammonGateDown", instance="a", server="v"}', value: 1}
           - {labels: '{alertname="VrammonGateRefusing", instance="a", server="w"}', value: 1}
           - {labels: '{alertname="VrammonConfigRefused", instance="a"}', value: 1}

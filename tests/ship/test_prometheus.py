@@ -128,6 +128,11 @@ ON_A_BAD_DAY = {
     "Wait at gates": (("server",), {"llama.cpp": 2.5 + 0.95 * 2.5}),  # in the bucket from 2.5 to 5 s
     "Spilled to the CPU": (("server",), {"ollama": 3 * GIB, "llama.cpp": 0}),
     "Failed loads": (("server",), {"ollama": 0, "llama.cpp": 1}),
+    "VrammonLoadsFallingShort": (("server", "outcome"), {"llama.cpp failed": 1}),
+    "VrammonPolicyFault": ((), {}),
+    "Loads": (("outcome", "gated"), {"failed false": 1, "whole true": 1}),
+    "Load time": (("server",), {"llama.cpp": 1 + 0.95 * 1.5}),  # in the bucket from 1 to 2.5 s
+    "Internal errors": ((), {"": 0}),
     "Reserved": (("gpu",), {DGPU: 15 * GIB, DGPU2: 0}),
 }
 
@@ -184,11 +189,13 @@ def test_queries_give_what_two_machines_imply(folder, machine, product, standins
 def test_queries_give_what_a_bad_day_implies(folder, machine, card, product, standins):
     """A model has spilled, a gate's port is taken, a job holds the rest of the GPU, and a second GPU falls off."""
     ollama, llama = standins.start(Ollama, card), standins.start(LlamaCpp, card)
-    llama.offered |= {"too large": 40, "modest": 6}
+    llama.offered |= {"too large": 40, "modest": 6, "tiny": 0.5}
+    llama.load_s = 1.01
     add_discrete(machine, DGPU2)
     taken = standins.start(Webhook).url
     servers = [ollama.entry(gpus=[DGPU], gate=taken), llama.entry(gpus=[DGPU], gate="127.0.0.1:0")]
     models = [{"match": "split", "pinned": True}, {"match": "modest", "needs": "6GiB"}]
+    models.append({"match": "tiny", "needs": "512MiB", "pinned": True})
     daemon = product.start(quick(servers=servers, models=models, eviction={"max_wait": "2.7s"}))
     gate = daemon.status()["servers"][1]["gate"]
     prometheus, running = scraping(folder, [daemon.url.removeprefix("http://")])
@@ -202,6 +209,9 @@ def test_queries_give_what_a_bad_day_implies(folder, machine, card, product, sta
         prometheus.wait_for_history(1)
 
         assert http(f"{gate}/v1/models")[0] == 404
+        product.out("load", "tiny")
+        daemon.wait_for("loaded", 2)
+        llama.drop("tiny")
         llama.infer("too large")
         daemon.wait_for("load_failed")
         job = jobs.enter_context(

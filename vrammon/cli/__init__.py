@@ -14,7 +14,7 @@ import click
 from vrammon.values.version import VERSION
 
 COMMANDS = (
-    *("setup", "status", "top", "history", "doctor"),
+    *("setup", "status", "top", "history", "models", "doctor"),
     *("load", "unload", "pause", "resume", "pin", "unpin"),
     *("count", "pick", "make-room", "exec"),
     *("run", "check-config", "snapshot", "demo"),

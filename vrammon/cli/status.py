@@ -10,15 +10,17 @@ from vrammon.launch import asking
 def command(here: Here, as_json: bool) -> None:
     """Show each GPU, who holds its memory, and who would go next."""
     obstacles: list[str] = []
-    status = asking.status(here.files, here.settings, obstacles.append)
+    status, records = asking.status_and_records(here.files, here.settings, obstacles.append)
     for obstacle in obstacles:
         remark(obstacle)
     if as_json:
         print_json(status)
     else:
         from vrammon.cli.screen import Screen
-        from vrammon.cli.status_view import show_status
+        from vrammon.cli.status_view import show_recent, show_status
 
-        show_status(Screen(), status)
+        screen = Screen()
+        show_status(screen, status)
+        show_recent(screen, records)
         if status.gpus and not (status.daemon or obstacles) and here.files.is_live:
             remark("No daemon is watching this machine, so this is one reading, and nothing is evicted.")

@@ -1,32 +1,41 @@
 """Statuses, for a terminal."""
 
 import time
-from datetime import datetime
 
-from vrammon.cli.event_view import COLOURS, local_time
+from vrammon.cli.activity_view import OUTAGE_EVENTS, age_text, latest_events, loading_text, notices, wait_text
+from vrammon.cli.event_view import COLOURS, headline, local_time
 from vrammon.cli.screen import Piece, Screen
 from vrammon.values.hardware import Pool
 from vrammon.values.messages import unowned_name
-from vrammon.values.reports import Gpu, Holder, Status, Verdict
-from vrammon.values.text import LIMITS, MIB, size_text, span_text
+from vrammon.values.reports import Gpu, Holder, Records, Status, Verdict, timestamp
+from vrammon.values.text import LIMITS, MIB, size_text
 
 MOST_PROCESSES = MOST_WAITERS = 5
 NOTABLE_BYTES = 64 * MIB
 SIZE_WIDTH = 11
+MOST_RECENT = 3  # Of each kind, so that one GPU's status still fits a screen.
+RECENT_S = 3600
+VENDOR_NAMES = {"amd": "AMD", "nvidia": "NVIDIA", "intel": "Intel"}
 
 
 def show_status(screen: Screen, status: Status) -> None:
     if not status.gpus:
         screen.paragraph("No GPU found. `vrammon doctor` says why, and `vrammon demo` shows a simulated one.", 0)
+    has_two_vendors = len({gpu.vendor for gpu in status.gpus}) > 1
     for place, gpu in enumerate(status.gpus):
         if place:
             screen.line()
-        show_gpu(screen, gpu, simulated=status.simulated)
+        show_gpu(screen, gpu, simulated=status.simulated, names_vendor=has_two_vendors)
     if status.unplaced:
         screen.line()
         screen.line(("Other models", "bold"))
         for model in status.unplaced:
             _show_model(screen, model, None)
+    if status.loading:
+        screen.line()
+        screen.line(("Under way", "bold"))
+        for load in status.loading:
+            _show_row(screen, load.bytes, (load.model, "cyan"), loading_text(load))
     gates = [f"Gate of {server.name}: {server.gate}" for server in status.servers if server.gate]
     if lines := gates + notices(status):
         screen.line()
@@ -34,23 +43,17 @@ def show_status(screen: Screen, status: Status) -> None:
         screen.paragraph(line, 0)
 
 
-def notices(status: Status) -> list[str]:
-    lines = [f"Paused until {_end(status.paused_until)}; `vrammon resume` ends it."] if status.paused_until else []
-    lines += [f"{pin.name} is pinned {f'until {_end(pin.until)}' if pin.until else 'by hand'}." for pin in status.pins]
-    for server in status.servers:
-        lines += [f"Server {server.name} is down: {server.cause}."] * (server.up is False)
-        if server.gate_cause:
-            state = "partly closed" if server.gate else "closed"
-            lines.append(f"The gate of {server.name} is {state}: {server.gate_cause}.")
-        remedy = "Its gate makes room first" if server.gate else "A gate would make room first"
-        lines += [
-            f"{name} failed to load on {server.name}. {remedy}: see `vrammon doctor`." for name in server.failed_loads
-        ]
-    if status.dry_run:
-        lines.append("This is a dry run: evictions are reported, but nothing is unloaded.")
-    if status.gpus and not status.servers and status.daemon:
-        lines.append("No servers are configured, so vrammon only watches. `vrammon setup` finds them.")
-    return lines
+def show_recent(screen: Screen, records: Records) -> None:
+    """Shows the last few of each kind, so that none pushes another out. `history` has the rest."""
+    outages = [event for event in latest_events(records) if event.event in OUTAGE_EVENTS]
+    recent = [*records.loads[-MOST_RECENT:], *records.receipts[-MOST_RECENT:], *outages[:MOST_RECENT]]
+    earliest = timestamp(time.time() - RECENT_S)
+    recent = sorted((event for event in recent if event.time >= earliest), key=lambda event: event.time)
+    if recent:
+        screen.line()
+        screen.line(("In the last hour", "bold"), ("  `vrammon history --all` has more", "dim"))
+    for event in recent:
+        screen.paragraph(f"{local_time(event.time, '%H:%M:%S')} {event.message}", 2, headline(event)[1])
 
 
 def level_text(gpu: Gpu) -> str:
@@ -75,14 +78,19 @@ def unowned_parts(gpu: Gpu) -> list[tuple[str, int]]:
     return [(name, size) for name, size in parts if size >= NOTABLE_BYTES]
 
 
-def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
+def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False, names_vendor: bool = False) -> None:
+    device = device_text(gpu)
+    if device and names_vendor:  # Each vendor counts its devices from 0.
+        device = f"{VENDOR_NAMES[gpu.vendor]} {device}"
     name, verdict = gpu.name + " (simulated)" * simulated, level_text(gpu)
-    facts = [f"  {fact}" for fact in (gpu.id, device_text(gpu), gpu.gfx, gpu.unified and "unified") if fact]
+    facts = [f"  {fact}" for fact in (gpu.id, device, gpu.gfx, gpu.unified and "unified") if fact]
     while facts[1:] and len("".join([name, *facts, " ", verdict])) > screen.width:
         facts.pop()
     screen.line((name, "bold"), ("".join(facts), "dim"), right=(verdict, f"bold {COLOURS[gpu.level]}"))
     if gpu.pressure is None:
         screen.paragraph(f"Its memory is unknown: {gpu.cause}.", 2)
+        if gpu.remedy:
+            screen.paragraph(gpu.remedy, 2)
     else:
         marks = "  ".join(f"{name[:4]} {ratio:.0%}" for name, ratio in gpu.thresholds.items())
         screen.line(
@@ -104,20 +112,11 @@ def show_gpu(screen: Screen, gpu: Gpu, *, simulated: bool = False) -> None:
     if gpu.waiting:
         screen.line(("  Waiting for room:", "yellow"))
     for waiter in gpu.waiting[:MOST_WAITERS]:
-        _show_row(screen, waiter.bytes, (waiter.who, "yellow"), f"has waited {age_text(waiter.since)}")
+        _show_row(screen, waiter.bytes, (waiter.who, "yellow"), f"has waited {wait_text(waiter)}")
         if waiter.reason:
             screen.paragraph(waiter.reason, SIZE_WIDTH + 2, "dim")
     if more := len(gpu.waiting[MOST_WAITERS:]):
         screen.line((f"  {more} more are waiting", "yellow"))
-
-
-def age_text(since: str) -> str:
-    return span_text(max(0, time.time() - datetime.fromisoformat(since).timestamp()))
-
-
-def _end(until: str) -> str:
-    is_today = local_time(until, "%F") == f"{datetime.now():%F}"
-    return local_time(until, "%H:%M" if is_today else "%Y-%m-%d %H:%M")
 
 
 def _bar(screen: Screen, gpu: Gpu, width: int) -> list[Piece]:
@@ -161,10 +160,11 @@ def _show_holders(screen: Screen, gpu: Gpu) -> None:
 def _show_model(screen: Screen, model: Verdict, holder: Holder | None) -> None:
     _show_row(screen, model.bytes, (model.name, "bold"), origin(holder) if holder else model.server)
     if (model.on_cpu and model.on_cpu != model.bytes) or model.spilled:
-        why = ", for want of room when it loaded; a gate makes room first" * model.spilled
-        words = f"{'spilled: ' * model.spilled}{size_text(model.on_cpu)} is on the CPU{why}"
+        why = ", for want of room when it loaded; `vrammon doctor` has the remedy" * model.spilled
+        part = size_text(model.on_cpu) if model.on_cpu else "a part"  # llama.cpp does not say how much.
+        words = f"{'spilled: ' * model.spilled}{part} is on the CPU{why}"
         screen.paragraph(words, SIZE_WIDTH + 2, "red" if model.spilled else "dim")
-    fate = "next to go; for now, " if model.next else "" if model.state in ("leaving", "stopped") else "stays: "
+    fate = "next to be evicted; for now, " if model.next else "" if model.state in ("leaving", "stopped") else "stays: "
     screen.paragraph(fate + model.reason, SIZE_WIDTH + 2, "dim")
 
 

@@ -1,13 +1,17 @@
 """One frame of `top`. Every GPU has a line; the rest share what is left of the screen."""
 
+import textwrap
+from collections.abc import Sequence
+
 from rich.text import Text
 
+from vrammon.cli.activity_view import latest_events, loading_text, notices, wait_text
 from vrammon.cli.event_view import COLOURS, headline, local_time
 from vrammon.cli.screen import Piece, fitted, styled
-from vrammon.cli.status_view import age_text, device_text, level_text, notices, origin, unowned_parts
+from vrammon.cli.status_view import device_text, level_text, origin, unowned_parts
 from vrammon.control.messages import Done
-from vrammon.values.reports import Gpu, Status, Verdict, Waiter
-from vrammon.values.text import size_text
+from vrammon.values.reports import Event, Gpu, Records, Status, Verdict, Waiter
+from vrammon.values.text import printable, size_text
 
 BLOCKS, ASCII_BLOCKS = "▁▂▃▄▅▆▇█", "_.-:=+*#"
 FIGURES_WIDTH = 34  # all of a GPU's line but its label, its name and its trend
@@ -22,13 +26,17 @@ def frame(overview: Done, notice: str, width: int, height: int, is_ascii: bool) 
     status = overview.status or Status(gpus=())
     labels = _labels(status)
     gpus = _gpu_lines(overview, status, labels, width, ASCII_BLOCKS if is_ascii else BLOCKS)
-    events = sorted((*overview.receipts, *overview.events), key=lambda event: event.time, reverse=True)
+    records = Records(overview.receipts, overview.events, overview.loads)
     warnings = [notice] * bool(notice) + notices(status) + ["No GPU found; `vrammon doctor` says why."] * (not gpus)
+    warnings += [f"{labels[gpu.id].strip()}: {gpu.cause}. {gpu.remedy}" for gpu in status.gpus if gpu.remedy]
     sections: dict[str, list[Line]] = {
-        "": [[(words, "yellow")] for words in warnings],
+        "": [[(row, "yellow")] for words in warnings for row in textwrap.wrap(printable(words), width)],
         "Waiting": _waiters(status, labels),
+        "Under way": _loading(status, labels),
         "Holders": _holders(status, labels),
-        "Events": [[(local_time(each.time, "%H:%M:%S "), "dim"), (each.message, headline(each)[1])] for each in events],
+        "Stopped": _stopped(status, labels),
+        "Loads": [_event_line(load) for load in reversed(records.loads)],
+        "Events": [_event_line(event) for event in latest_events(records)],
     }
     lines = [*_cut(gpus, height - 1), *_shared(sections, height - 1 - len(gpus))]
     clock = local_time(status.time, "  %H:%M:%S")
@@ -79,9 +87,32 @@ def _waiters(status: Status, labels: Labels) -> list[Line]:
         for waiter in gpu.waiting:
             places[waiter] = "*".rjust(len(labels[gpu.id])) if waiter in places else labels[gpu.id]
     return [
-        _row(places[waiter], waiter.bytes, waiter.who, age_text(waiter.since), waiter.reason)
+        _row(places[waiter], waiter.bytes, waiter.who, wait_text(waiter), waiter.reason)
         for waiter in sorted(places, key=lambda waiter: waiter.since)
     ]
+
+
+def _loading(status: Status, labels: Labels) -> list[Line]:
+    return [_row(_label_of(load.gpus, labels), load.bytes, load.model, loading_text(load)) for load in status.loading]
+
+
+def _stopped(status: Status, labels: Labels) -> list[Line]:
+    stopped = (model for model in status.unplaced if model.state == "stopped")
+    return [_row(_label_of((), labels), model.bytes, model.name, model.reason) for model in stopped]
+
+
+def _label_of(gpus: Sequence[str], labels: Labels) -> str:
+    """Returns the GPU's label, `*` for several GPUs, or a blank for none."""
+    if len(gpus) == 1 and gpus[0] in labels:
+        return labels[gpus[0]]
+    return ("*" if gpus else "").rjust(max(map(len, labels.values()), default=0))
+
+
+def _event_line(event: Event) -> Line:
+    words, colour = headline(event)
+    # The message of a short receipt ends in its figures, which a narrow screen would cut off.
+    lead = f"{words}: " if event.short else ""
+    return [(local_time(event.time, "%H:%M:%S "), "dim"), (lead + event.message, colour)]
 
 
 def _holders(status: Status, labels: Labels) -> list[Line]:
@@ -98,7 +129,7 @@ def _holders(status: Status, labels: Labels) -> list[Line]:
 
 
 def _fate(model: Verdict) -> str:
-    return "spilled; " * model.spilled + ("next to go" if model.next else model.reason)
+    return "spilled; " * model.spilled + ("next to be evicted" if model.next else model.reason)
 
 
 def _row(label: str, size: int | None, name: str, *details: str) -> Line:
@@ -121,7 +152,7 @@ def _shared(sections: dict[str, list[Line]], height: int) -> list[Line]:
             shown[title], left = shown[title] + 1, left - 1
     lines: list[Line] = []
     for title, count in shown.items():
-        more = len(sections[title]) - count if title != "Events" else 0
+        more = len(sections[title]) - count if title not in ("Loads", "Events") else 0
         lines += [[(title, "bold underline"), (f"  and {more} more" * bool(more), "dim")]] * bool(title and count)
         lines += sections[title][:count]
     return lines

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from vrammon.values.demands import Order, UnloadDemand
 from vrammon.values.launches import Answer, Request
-from vrammon.values.reports import Event, Status
+from vrammon.values.reports import Event, KnownModel, Status
 
 MAX_ASK_BYTES = 256 * 1024
 
@@ -24,6 +24,10 @@ class AskOverview(_Ask):
 
 
 class AskHistory(_Ask):
+    pass
+
+
+class AskModels(_Ask):
     pass
 
 
@@ -72,9 +76,10 @@ class Done(_Reply):
     receipts: tuple[Event, ...] = ()
     events: tuple[Event, ...] = ()
     loads: tuple[Event, ...] = ()
+    models: tuple[KnownModel, ...] = ()
     trends: Trends = field(default_factory=dict)
     answer: Answer = Answer()
 
 
-Ask = AskStatus | AskOverview | AskHistory | AskRoom | AskRemoval | AskLoad | GiveOrder | AskReload
+Ask = AskStatus | AskOverview | AskHistory | AskModels | AskRoom | AskRemoval | AskLoad | GiveOrder | AskReload
 Reply = Greeting | Progress | Refused | Done

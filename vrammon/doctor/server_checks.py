@@ -9,8 +9,8 @@ from vrammon.doctor.calls import every_name
 from vrammon.doctor.examination import Examination
 from vrammon.doctor.finding import Finding
 from vrammon.policy.models.rules import GPU_UNKNOWN
-from vrammon.values.messages import SERVER_DOWN_REMEDY
 from vrammon.values.names import Patterns
+from vrammon.values.notices import GATE_REMEDY, SHORT_LOAD_REMEDY, down_remedy, down_state, server_notices
 from vrammon.values.text import size_text
 
 OFFER_AS_SERVICE = (
@@ -28,12 +28,20 @@ def servers_down(exam: Examination) -> Iterator[Finding]:
         server = daemons_view.get(own_view.name, own_view)
         if server.up is False and server.name not in keyless:
             where = f" at {server.url}" if server.url else ""
-            yield Finding(f"server {server.name}", f"It is down{where}: {server.cause}.", SERVER_DOWN_REMEDY)
+            problem = f"It {down_state(server)}{where}: {server.cause}."
+            yield Finding(f"server {server.name}", problem, down_remedy(server))
     for server in exam.status.servers:
         if server.gate_cause:
-            remedy = "Free that address or bring it up, or give the gate another. It is tried again every 2 s."
             state = "partly closed" if server.gate else "closed"
-            yield Finding(f"server {server.name}", f"Its gate is {state}: {server.gate_cause}.", remedy)
+            yield Finding(f"server {server.name}", f"Its gate is {state}: {server.gate_cause}.", GATE_REMEDY)
+
+
+def loads_gone_astray(exam: Examination) -> Iterator[Finding]:
+    """Names the loads that went around a gate, that hang, or that took no GPU. Only a daemon has seen those."""
+    for server in exam.status.servers:
+        for notice in server_notices(server):
+            if notice.kind in ("bypassed", "hanging", "no_gpu"):
+                yield Finding(f"server {server.name}", notice.problem, notice.remedy)
 
 
 def unknown_gpus(exam: Examination) -> Iterator[Finding]:
@@ -65,23 +73,25 @@ def models_that_cannot_go(exam: Examination) -> Iterator[Finding]:
 def loads_that_fell_short(exam: Examination) -> Iterator[Finding]:
     models = (*(model for gpu in exam.status.gpus for model in gpu.models), *exam.status.unplaced)
     problems = [
-        (each.server, f"{each.name} spilled: {size_text(each.on_cpu)} of it is on the CPU, where it is slow.")
+        (each.server, f"{each.name} spilled: {_part(each.on_cpu)} of it is on the CPU, where it is slow.")
         for each in models
         if each.spilled
     ]
     problems += [
         (server.name, f"{name} failed to load.") for server in exam.status.servers for name in server.failed_loads
     ]
-    taken, servers = ports_in(exam.settings), {server.name: server for server in exam.settings.servers}
+    taken = ports_in(exam.settings)
+    ungated = {server.name: server for server in exam.settings.servers if not server.gates}
     for name, problem in dict.fromkeys(problems):
-        server = servers.get(name)
-        remedy = (
-            "Send its clients through its gate. If they go there already, set `needs` for it, or use a smaller model."
-        )
-        if server and not server.gates:
+        remedy = SHORT_LOAD_REMEDY  # A load that went around a gate has a finding of its own.
+        if server := ungated.get(name):
             line = f'gate: "{free_gate(server.kind, taken)}"'
             remedy = f"A gate makes room before a load. Add `{line}` to its entry, and send its clients there."
         yield Finding(f"server {name}", problem, remedy)
+
+
+def _part(on_cpu: int | None) -> str:
+    return size_text(on_cpu) if on_cpu else "a part"
 
 
 def rules_that_miss(exam: Examination) -> Iterator[Finding]:
@@ -131,4 +141,12 @@ def unlisted_servers(exam: Examination) -> Iterator[Finding]:
     )
 
 
-CHECKS = (servers_down, unknown_gpus, models_that_cannot_go, loads_that_fell_short, rules_that_miss, unlisted_servers)
+CHECKS = (
+    servers_down,
+    unknown_gpus,
+    models_that_cannot_go,
+    loads_gone_astray,
+    loads_that_fell_short,
+    rules_that_miss,
+    unlisted_servers,
+)

@@ -3,7 +3,6 @@
 import fcntl
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from vrammon.values.messages import stored_message
-from vrammon.values.reports import LEVEL_EVENTS, RECEIPT_EVENTS, Event, fields_of_other_kinds
+from vrammon.values.reports import LEVEL_EVENTS, RECEIPT_EVENTS, Event, record_fields
 from vrammon.values.saved import Saved, Sizes
 
 T = TypeVar("T")
@@ -37,10 +36,7 @@ class _Header(msgspec.Struct):
 
 
 def _encode(record: object) -> bytes:
-    fields = msgspec.to_builtins(record)
-    if isinstance(record, Event):
-        left_out = fields_of_other_kinds(record)
-        fields = {name: value for name, value in fields.items() if name not in left_out}
+    fields = record_fields(record) if isinstance(record, Event) else msgspec.to_builtins(record)
     return msgspec.json.encode({"format": FORMAT} | fields) + b"\n"
 
 
@@ -112,16 +108,14 @@ def append_event(folder: Path, event: Event) -> None:
         os.close(lock)
 
 
-def peek_at_state(folder: Path) -> Saved | None:
-    """For a command, which leaves the file as it is."""
-    with suppress(OSError):
-        return _decode(_tail(folder / RECORDS[Saved], 8 * MAX_FILE_BYTES), Saved)
-    return None
+def peek_at(folder: Path, shape: type[T]) -> T | None:
+    """Reads a record for a command, which leaves a damaged file as it is."""
+    return _decode(_tail(folder / RECORDS[shape], 8 * MAX_FILE_BYTES), shape)
 
 
 def read_record(folder: Path, shape: type[T]) -> T | None:
     path = folder / RECORDS[shape]
-    record = _decode(_tail(path, 8 * MAX_FILE_BYTES), shape)
+    record = peek_at(folder, shape)
     if record is None and path.exists():  # the next save would overwrite it
         raise Damaged(path.replace(path.with_name(f"{path.name}.damaged")))
     return record

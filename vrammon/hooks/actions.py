@@ -22,7 +22,15 @@ Action = Callable[[Event], Awaitable[None]]
 PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 AUTHORITY_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 NETWORK_VARIABLES = (*PROXY_VARIABLES, *map(str.upper, PROXY_VARIABLES), *AUTHORITY_VARIABLES)
-NOTICE_TYPES = {"ok": "success", "restored": "success", "evicted": "info", "test": "info", "warning": "warning"}
+NOTICE_TYPES = {
+    "ok": "success",
+    "restored": "success",
+    "evicted": "info",
+    "test": "info",
+    "warning": "warning",
+    "server_up": "success",
+}
+LOAD_NOTICE_TYPES = {"spilled": "warning", "failed": "failure"}
 
 
 def action_of(hook: HookSettings) -> tuple[str, Action]:
@@ -68,10 +76,16 @@ def webhook(url: str, timeout_s: float) -> Action:
 
 def notify(url: str, timeout_s: float) -> Action:
     async def act(event: Event) -> None:
-        kind, title = NOTICE_TYPES.get(event.event, "failure"), f"vrammon on {os.uname().nodename}"
-        await ask_apprise(url, timeout_s, title=title, body=event.message, type=kind)
+        title = f"vrammon on {os.uname().nodename}"
+        await ask_apprise(url, timeout_s, title=title, body=event.message, type=_notice_type(event))
 
     return act
+
+
+def _notice_type(event: Event) -> str:
+    if event.event == "loaded":
+        return LOAD_NOTICE_TYPES.get(event.outcome or "", "info")
+    return NOTICE_TYPES.get(event.event, "failure")
 
 
 async def ask_apprise(url: str, timeout_s: float, **notice: str) -> None:

@@ -22,7 +22,7 @@ Refresh = Callable[[Event], Event | None]  # the same level's event with present
 class Subscriber:
     def __init__(self, label: str, action: Action, events: Collection[str] | None, repeat_s: float | None) -> None:
         self._action, self._events, self._repeat_s = action, events, repeat_s
-        self._waiting: deque[Event] = deque(maxlen=MAX_WAITING_EVENTS)
+        self._waiting: deque[Event] = deque()
         self._repeats: dict[str, tuple[float, Event]] = {}
         self._sleep, self._fault = Sleep(), Fault("hook failed", "hook works again", hook=label)
         self.idle = asyncio.Event()
@@ -35,13 +35,15 @@ class Subscriber:
         self._sleep.wake()
 
     def offer(self, event: Event) -> bool:
-        """Returns False if its oldest waiting event had to be dropped."""
+        """Returns False if an event had to be dropped: the oldest load or, with none, the oldest event."""
         if event.event in LEVEL_EVENTS:
             self._repeats.pop(event.gpu, None)
         if self._events is not None and event.event not in self._events:
             return True
         has_room = len(self._waiting) < MAX_WAITING_EVENTS
         self._waiting.append(event)
+        if not has_room:
+            self._waiting.remove(next((each for each in self._waiting if each.event == "loaded"), self._waiting[0]))
         self.idle.clear()
         self._sleep.wake()
         return has_room

@@ -3,18 +3,19 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import structs
 
 from vrammon.control.client import DaemonError, DaemonStopped, ask_daemon
-from vrammon.control.messages import Ask, AskHistory, AskOverview, AskRemoval, AskRoom, AskStatus, Done, Greeting
+from vrammon.control.messages import Ask, AskOverview, AskRemoval, AskRoom, AskStatus, Done, Greeting
 from vrammon.history import formats
 from vrammon.machine.files import Files, boot_id
 from vrammon.machine.reader import Reader
 from vrammon.settings import Settings, places
 from vrammon.values.demands import DemandKind, Refresh, UnloadDemand
 from vrammon.values.launches import Answer, Request
-from vrammon.values.reports import Event, Status, is_receipt
+from vrammon.values.reports import Records, Status
 from vrammon.values.saved import Saved
 
 Remark = Callable[[str], None]
@@ -24,10 +25,15 @@ RESTART_POLL_S = 0.25
 
 
 def status(files: Files, settings: Settings, remark: Remark) -> Status:
-    if (done := _ask_if_allowed(files, settings, AskStatus(files.root), remark)) and done.status:
-        return done.status
+    return status_and_records(files, settings, remark)[0]
+
+
+def status_and_records(files: Files, settings: Settings, remark: Remark) -> tuple[Status, Records]:
+    """Returns a fresh status and, if a daemon gives it, the latest records."""
+    if (done := ask_if_allowed(files, settings, AskStatus(files.root), remark)) and done.status:
+        return done.status, Records(done.receipts, done.events, done.loads)
     with Reader(files, settings) as reader:
-        return status_from(reader, settings)
+        return status_from(reader, settings), Records()
 
 
 def status_from(reader: Reader, settings: Settings) -> Status:
@@ -38,24 +44,8 @@ def status_from(reader: Reader, settings: Settings) -> Status:
 
 def reserved(files: Files, settings: Settings) -> dict[str, int]:
     """By GPU, as far as a daemon tells."""
-    done = _ask_if_allowed(files, settings, AskOverview(files.root), lambda _: None)
+    done = ask_if_allowed(files, settings, AskOverview(files.root), lambda _: None)
     return {gpu.id: gpu.reserved for gpu in done.status.gpus} if done and done.status else {}
-
-
-def history(files: Files, settings: Settings, remark: Remark) -> tuple[list[Event], list[Event]]:
-    """The receipts, and the other events."""
-    if done := _ask_if_allowed(files, settings, AskHistory(files.root), remark):
-        return list(done.receipts), list(done.events)
-    folder = settings.state_dir or places.user_state()
-    events = [event for name in formats.LOGS for event in formats.read_log(folder, name)]
-    if files.root == "/" and not settings.state_dir:
-        try:
-            events += [event for name in formats.LOGS for event in formats.read_log(places.system_state(), name)]
-        except PermissionError:
-            remark(f"The service's history in {places.system_state()} is open only to the vrammon group.")
-    events = [event for event in events if event.event != "loaded"]
-    events.sort(key=lambda event: event.time)
-    return [event for event in events if is_receipt(event)], [event for event in events if not is_receipt(event)]
 
 
 def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -> Answer:
@@ -68,7 +58,7 @@ def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -
 
     try:
         ask = AskRoom(files.root, request)
-        done = ask_daemon(settings, ask, remark, let_go) if may_evict else _ask_if_allowed(files, settings, ask, remark)
+        done = ask_daemon(settings, ask, remark, let_go) if may_evict else ask_if_allowed(files, settings, ask, remark)
     except DaemonStopped:
         if time.monotonic() >= deadline:
             raise
@@ -94,12 +84,25 @@ def removal(files: Files, settings: Settings, wish: UnloadDemand, remark: Remark
         return _serve_here(reader, settings, wish, remark, may_evict=True)
 
 
+def state_folders(files: Files, settings: Settings) -> list[Path]:
+    """Returns the directories in which a daemon or a command may have stored something."""
+    if settings.state_dir:
+        return [settings.state_dir]
+    if files.root == "/":
+        return [places.user_state(), places.system_state()]
+    return [places.user_state()]
+
+
 def _left_by_a_daemon(files: Files, settings: Settings) -> Saved | None:
     """Its pins and reservations hold while it restarts, or is stopped."""
-    usual = [places.user_state(), *[places.system_state()] * (files.root == "/")]
-    folders = [] if not files.is_live else [settings.state_dir] if settings.state_dir else usual
-    for saved in filter(None, map(formats.peek_at_state, folders)):
-        saved = saved if saved.boot_id == boot_id(files) else saved.after_reboot()
+    for folder in state_folders(files, settings) if files.is_live else ():
+        saved = None
+        with suppress(OSError):
+            saved = formats.peek_at(folder, Saved)
+        if saved is None:
+            continue
+        if saved.boot_id != boot_id(files):
+            saved = saved.after_reboot()
         if saved.pins or saved.reservations:
             return Saved(pins=saved.pins, reservations=saved.reservations, commands=saved.commands)
     return None
@@ -113,7 +116,7 @@ def _await_daemon(files: Files, settings: Settings, deadline: float) -> None:
                 return
 
 
-def _ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) -> Done | None:
+def ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) -> Done | None:
     try:
         return ask_daemon(settings, ask, remark) if files.is_live else None
     except DaemonError as error:

@@ -1,13 +1,13 @@
 """The series and their values. One whose value is unknown is absent."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import get_args
 
-from vrammon.monitor.watcher import WAIT_BUCKETS_S, GateTally, Watcher
+from vrammon.monitor.watcher import LOAD_BUCKETS_S, WAIT_BUCKETS_S, GateTally, LoadTally, Watcher
 from vrammon.values.hardware import Level, State
-from vrammon.values.reports import Gpu, Outcome, Status
+from vrammon.values.reports import Gpu, LoadOutcome, Outcome, Status
 from vrammon.values.version import VERSION
 
 MOST_HOLDERS = 8  # for each GPU; the rest are summed as `other`
@@ -33,6 +33,8 @@ SERIES = {
     "vrammon_server_up": "1 when the server's last list of models succeeded.",
     "vrammon_spilled_bytes": "Bytes of the server's models that are on the CPU for want of room.",
     "vrammon_load_failures_total": "Loads and jobs that were seen to fail.",
+    "vrammon_loads_total": "Loads that were seen, by outcome and by whether they came through a gate.",
+    "vrammon_load_seconds": "How long loads took, from the grant of their room.",
     "vrammon_gate_up": "1 while the gate listens.",
     "vrammon_gate_requests_total": "Requests at a gate, by outcome.",
     "vrammon_gate_wait_seconds": "How long requests were held at a gate.",
@@ -44,7 +46,8 @@ SERIES = {
     "vrammon_hook_failures_total": "Hooks that failed, timed out or were dropped.",
     "vrammon_build_info": "Always 1. The label gives the version.",
 }
-HISTOGRAM = "vrammon_gate_wait_seconds"
+HISTOGRAMS = ("vrammon_gate_wait_seconds", "vrammon_load_seconds")
+LOAD_OUTCOMES = get_args(LoadOutcome)
 STATES, LEVELS, OUTCOMES = get_args(State), get_args(Level), get_args(Outcome)
 GATE_OUTCOMES = ("passed", "waited", "expired", "abandoned")
 
@@ -53,11 +56,13 @@ Point = tuple[str, Labels, float | None]  # a histogram's names end in _bucket, 
 
 
 def type_of(series: str) -> str:
-    return "histogram" if series == HISTOGRAM else "counter" if series.endswith("_total") else "gauge"
+    if series in HISTOGRAMS:
+        return "histogram"
+    return "counter" if series.endswith("_total") else "gauge"
 
 
 def series_of(name: str) -> str:
-    return HISTOGRAM if name.startswith(HISTOGRAM) else name
+    return next((series for series in HISTOGRAMS if name.startswith(series)), name)
 
 
 def points(watcher: Watcher, status: Status) -> Iterator[Point]:
@@ -77,6 +82,7 @@ def points(watcher: Watcher, status: Status) -> Iterator[Point]:
         on_cpu = sum(size for (name, _), size in spilled.items() if name == server.name)
         yield "vrammon_spilled_bytes", own, on_cpu if server.up else None
         yield "vrammon_load_failures_total", own, watcher.load_failures[server.name]
+        yield from _load_points(own, watcher.loads[server.name])
         if server.name in watcher.gates:
             yield from _gate_points(own, watcher.gates[server.name])
     yield "vrammon_paused", (), status.paused_until is not None
@@ -118,10 +124,23 @@ def _gate_points(own: Labels, gate: GateTally) -> Iterator[Point]:
     yield "vrammon_gate_waiting", own, gate.waiting
     for outcome in GATE_OUTCOMES:
         yield "vrammon_gate_requests_total", (*own, ("outcome", outcome)), gate.outcomes[outcome]
-    for bound, count in zip(WAIT_BUCKETS_S, accumulate(gate.waits[each] for each in WAIT_BUCKETS_S), strict=True):
-        yield f"{HISTOGRAM}_bucket", (*own, ("le", str(bound).replace("inf", "+Inf"))), count
-    yield f"{HISTOGRAM}_count", own, gate.waits.total()
-    yield f"{HISTOGRAM}_sum", own, gate.waited_s
+    yield from _histogram("vrammon_gate_wait_seconds", own, WAIT_BUCKETS_S, gate.waits, gate.waited_s)
+
+
+def _load_points(own: Labels, loads: LoadTally) -> Iterator[Point]:
+    for outcome in LOAD_OUTCOMES:
+        for gated, label in ((True, "true"), (False, "false")):
+            yield "vrammon_loads_total", (*own, ("outcome", outcome), ("gated", label)), loads.outcomes[outcome, gated]
+    yield from _histogram("vrammon_load_seconds", own, LOAD_BUCKETS_S, loads.times, loads.total_s)
+
+
+def _histogram(
+    name: str, own: Labels, bounds: Sequence[float], counts: Counter[float], total: float
+) -> Iterator[Point]:
+    for bound, count in zip(bounds, accumulate(counts[each] for each in bounds), strict=True):
+        yield f"{name}_bucket", (*own, ("le", str(bound).replace("inf", "+Inf"))), count
+    yield f"{name}_count", own, counts.total()
+    yield f"{name}_sum", own, total
 
 
 def _largest_holders(gpu: Gpu) -> dict[tuple[str, str], int]:

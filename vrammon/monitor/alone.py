@@ -1,10 +1,10 @@
 """With no daemon, a command runs an engine of its own for as long as its one demand takes."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -15,10 +15,12 @@ from vrammon.plumbing.threads import THREADS
 from vrammon.policy.view import View
 from vrammon.settings import Settings
 from vrammon.settings.thresholds import Thresholds
-from vrammon.values.demands import DemandKind
+from vrammon.values.demands import DemandKind, Forget, Refresh
 from vrammon.values.launches import Answer
-from vrammon.values.reports import RECEIPT_EVENTS
+from vrammon.values.reports import RECEIPT_EVENTS, KnownModel
 from vrammon.values.saved import Saved, Sizes
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -37,21 +39,51 @@ def serve_once(
 ) -> Outcome:
     """This blocks."""
 
-    async def serve() -> Outcome:
+    async def serve(engine: Engine) -> Outcome:
+        answer = await engine.ask(kind, progress)
+        return Outcome(answer, engine.view(), engine.scans.last.denied if engine.scans.last else 0)
+
+    return _with_engine(reader, settings, serve, state_dir, saved, Sizes())
+
+
+def list_models(reader: Reader, settings: Settings, saved: Saved, sizes: Sizes) -> tuple[KnownModel, ...]:
+    """Returns every model that the servers or the stored records tell of. This blocks."""
+    return _with_engine(reader, settings, Engine.known_models, None, saved, sizes)
+
+
+def forget_sizes(reader: Reader, settings: Settings, sizes: Sizes, name: str) -> tuple[Answer, Sizes]:
+    """Returns the answer to the order, and the sizes that are left. This blocks."""
+
+    async def forget(engine: Engine) -> tuple[Answer, Sizes]:
+        await engine.ask(Refresh())  # The name may be an alias that only a server's list gives.
+        answer = await engine.order(Forget(name))
+        return answer, engine.store.sizes
+
+    return _with_engine(reader, settings, forget, None, Saved(), sizes)
+
+
+def _with_engine(
+    reader: Reader,
+    settings: Settings,
+    work: Callable[[Engine], Awaitable[T]],
+    state_dir: Path | None,
+    saved: Saved | None,
+    sizes: Sizes,
+) -> T:
+    async def run() -> T:
         engine = Engine(reader, _without_a_past(settings), Store(state_dir, None, receipts_only=True))
         if saved:
-            engine.resume(saved, Sizes())
+            engine.resume(saved, sizes)
         async with engine:
-            answer = await engine.ask(kind, progress)
-            return Outcome(answer, engine.view(), engine.scans.last.denied if engine.scans.last else 0)
+            return await work(engine)
 
     reader.wait_until_ready()
-    outcome = _run(serve())
+    result = _run(run())
     THREADS.retire_idle()
-    return outcome
+    return result
 
 
-def _run(work: Coroutine[Any, Any, Outcome]) -> Outcome:
+def _run(work: Coroutine[Any, Any, T]) -> T:
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -26,11 +26,11 @@ from vrammon.plumbing.threads import off_loop
 from vrammon.policy import actions, events
 from vrammon.policy.view import View
 from vrammon.settings import Settings
-from vrammon.values.demands import DemandKind, GateRequest, Order
+from vrammon.values.demands import DemandKind, GateRequest, Order, Refresh
 from vrammon.values.launches import Answer
 from vrammon.values.messages import gpu_title, level_message
 from vrammon.values.models import Traits, Use
-from vrammon.values.reports import Event, timestamp
+from vrammon.values.reports import Event, KnownModel, timestamp
 from vrammon.values.saved import Command, Saved, Sizes
 
 HOTPLUG_CHECK_S = 3.0
@@ -147,6 +147,11 @@ class Engine:
             answer = await ticket.answer()
         await self.store.flush(SAVE_PATIENCE_S)
         return answer
+
+    async def known_models(self) -> tuple[KnownModel, ...]:
+        """Asks the servers what they have, and returns every model of which something is known."""
+        await asyncio.gather(self.ask(Refresh()), self.connections.list_catalogues())
+        return self.supervisor.policy.inventory()
 
     async def next_reading(self) -> None:
         self._awaiting_reading.append(reading := asyncio.Event())

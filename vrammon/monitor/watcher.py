@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from vrammon.values.version import VERSION
 FIRST_LOOK_S = 1.0  # how long a start waits for a driver's answer before it goes on without it
 STALLED = "vrammon's loop has stalled"
 WAIT_BUCKETS_S = (0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 240.0, float("inf"))
+LOAD_BUCKETS_S = (0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, float("inf"))
 
 
 @dataclass
@@ -37,6 +38,21 @@ class GateTally:
     waited_s: float = 0.0
 
 
+@dataclass
+class LoadTally:
+    """One server's loads, as the metrics show them."""
+
+    outcomes: Counter[tuple[str | None, bool | None]] = field(default_factory=Counter)  # By outcome, and whether gated.
+    times: Counter[float] = field(default_factory=Counter)  # By the upper bound of their bucket.
+    total_s: float = 0.0
+
+    def count(self, load: Event) -> None:
+        self.outcomes[load.outcome, load.gated] += 1
+        if load.load_s is not None:
+            self.times[next(bound for bound in LOAD_BUCKETS_S if load.load_s <= bound)] += 1
+            self.total_s += load.load_s
+
+
 class Watcher(Engine):
     def __init__(self, files: Files, settings: Settings, state_dir: Path | None) -> None:
         super().__init__(Reader(files, settings, self._hear_news), settings, Store(state_dir, boot_id(files)))
@@ -44,6 +60,7 @@ class Watcher(Engine):
         self.gates: dict[str, GateTally] = {}  # by their servers' names
         self.evictions: Counter[tuple[str, str | None, str | None]] = Counter()  # by GPU, server and outcome
         self.load_failures: Counter[str | None] = Counter()
+        self.loads: defaultdict[str | None, LoadTally] = defaultdict(LoadTally)  # By their servers' names.
         self.evicted_bytes: Counter[tuple[str, str | None]] = Counter()
         self.duties.append(self._patrol)
         self._asyncio_loop: asyncio.AbstractEventLoop | None = None
@@ -87,6 +104,8 @@ class Watcher(Engine):
             self.evicted_bytes[event.gpu, event.server] += (event.freed_bytes or 0) if event.outcome == "freed" else 0
         elif event.event == "load_failed":
             self.load_failures[event.server] += 1
+        elif event.event == "loaded":
+            self.loads[event.server].count(event)
         super()._emit(event)
 
     def _as_known_here(self, traits: Traits) -> Traits:

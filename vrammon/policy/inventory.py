@@ -15,15 +15,32 @@ def inventory_of(state: State) -> tuple[KnownModel, ...]:
 
 
 def _models_of(state: State, server: ServerRecord) -> Iterator[ModelRecord]:
-    """Returns the server's records, and one made for the occasion for each other model whose size is remembered."""
+    """Returns the server's records, and one made for the occasion for each other model whose size is known."""
     yield from server.models.values()
     names = [size.model or server.traits.name for size in state.sizes.values() if size.server == server.traits.address]
     if server.traits.one_model and not server.models:
         names.append(server.traits.name)
+    if not server.traits.one_model:
+        names += _configured_names(state, server, names)
     for name in dict.fromkeys(names):
         key = server.traits.key(name)
         if key not in server.models:
-            yield ModelRecord(server, key, name, Place(server.traits, name, {}), rule=state.rule_for([name]))
+            yield ModelRecord(server, key, name, Place(server.traits, name, {}), rule=state.rule_for(_spellings(name)))
+
+
+def _configured_names(state: State, server: ServerRecord, remembered: list[str]) -> list[str]:
+    """Returns the server's other models whose need is configured. A catalogue may spell one model in several ways."""
+    named = {*remembered, *(model.name for model in server.models.values())}
+    names = []
+    for name in server.catalogue:
+        is_other_spelling = f"{name}:latest" in server.catalogue or name.removesuffix(":latest") in named
+        if not is_other_spelling and not server.find(name) and state.rule_for(_spellings(name)).needs:
+            names.append(name)
+    return names
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    return name, name.removesuffix(":latest")
 
 
 def _known(state: State, model: ModelRecord) -> KnownModel:
@@ -48,5 +65,5 @@ def _latest_load(state: State, model: ModelRecord) -> Load:
     if model.copy.load:
         return model.copy.load
     known = sizes.all_remembered(state, model.key)
-    aliases = model.listed.aliases if model.listed else (model.name.removesuffix(":latest"),)
+    aliases = model.listed.aliases if model.listed else _spellings(model.name)
     return Load(model.name, variant=known[-1].variant if known else "", aliases=aliases)

@@ -103,7 +103,8 @@ def loaded(state: State, model: ModelRecord, attempt: LoadAttempt, took: int | N
         )
     elif server.traits.gated and not server.traits.needs_restore:
         server.bypassed_at = state.now
-    told = structs.replace(told, message=load_message(told, has_gate=server.traits.gated))
+    is_loaded = model.phase == "resident"
+    told = structs.replace(told, message=load_message(told, has_gate=server.traits.gated, is_loaded=is_loaded))
     state.log("info", "loaded", **{name: getattr(told, name) for name in LOGGED_OF_LOAD})
     state.do(Emit(told))
 

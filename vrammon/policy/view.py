@@ -167,10 +167,20 @@ def _stopped(state: State) -> Iterator[Verdict]:
         if model.stopped and model.phase == "stopped":
             size = sum(model.stopped.bytes.values()) or None
             yield _verdict(model, size, restore.why_it_waits(state, model, model.stopped))
+    for server in state.servers.values():
+        if server.traits.is_service and server.up and all(model.phase == "gone" for model in server.models.values()):
+            yield _idle_service(server)
     for stopped in state.unclaimed:
         size = sum(stopped.bytes.values()) or None
         reason = "unloaded, and its server is no longer configured"
         yield Verdict(server=stopped.server, name=stopped.model, bytes=size, reason=reason, state="stopped")
+
+
+def _idle_service(server: ServerRecord) -> Verdict:
+    """Describes a service that is not running, although vrammon has not stopped it."""
+    name = server.traits.name
+    starter = "a request at its gate" if server.traits.gated else "`vrammon load`"
+    return Verdict(server=name, name=name, bytes=None, reason=f"not running until {starter} starts it", state="stopped")
 
 
 def _server(state: State, server: ServerRecord) -> ServerState:

@@ -139,11 +139,13 @@ class ControlSocket:
             case messages.AskStatus():
                 await watcher.ask(Refresh())
                 hidden = watcher.scans.last.denied if watcher.scans.last else 0
-                send(Done(status=service.status(), hidden_processes=hidden))
+                send(msgspec.structs.replace(self._overview(), hidden_processes=hidden, trends={}))
             case messages.AskOverview():
                 send(self._overview())
             case messages.AskHistory():
                 send(Done(receipts=tuple(store.receipts), events=tuple(store.other_events), loads=tuple(store.loads)))
+            case messages.AskModels():
+                send(Done(models=await watcher.known_models()))
             case messages.AskRoom(request=Request(wait_s=wait_s)) if wait_s and self._connections > MAX_QUEUED:
                 send(messages.Refused(f"the queue is full, with {MAX_QUEUED} commands"))
             case messages.AskRoom(request=wish) | messages.AskRemoval(removal=wish):

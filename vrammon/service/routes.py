@@ -16,7 +16,7 @@ from vrammon.service.face import Service
 from vrammon.service.listener import Listener
 from vrammon.values.addresses import is_loopback
 from vrammon.values.notices import Notice, notices_of
-from vrammon.values.reports import LEVEL_EVENTS, Event, Status
+from vrammon.values.reports import LEVEL_EVENTS, Event, Status, record_fields
 
 HEADERS = {
     "Cache-Control": "no-store",
@@ -76,7 +76,7 @@ class Routes:
         }
         self._details: dict[str, Route] = {
             "/api/v1/status": lambda: _json(service.status()),
-            "/api/v1/history": lambda: _json({"receipts": watcher.store.receipts}),
+            "/api/v1/history": lambda: _json({"receipts": list(map(record_fields, watcher.store.receipts))}),
             "/page/data.json": self._page_data,
             **_page_files(),
         }

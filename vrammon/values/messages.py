@@ -8,6 +8,7 @@ from vrammon.values.text import size_text, span_text
 
 SERVER_DOWN_REMEDY = "Start it, or correct its entry under `servers`. Until then none of its models can be evicted."
 VERBS = {"freed": "Unloaded", "no_effect": "Unloaded", "failed": "Could not unload", "dry_run": "Would have unloaded"}
+NOTABLE_WAIT_S = 1.0  # A shorter wait is mostly the gate's own look at the GPU.
 LOAD_SENTENCES = {
     "whole": "{server} loaded {model}",
     "spilled": "{server} loaded {model} partly on the CPU",
@@ -58,12 +59,15 @@ def receipt_headline(receipt: Event) -> str:
     return f"freed {size_text(receipt.freed_bytes)}" if receipt.freed_bytes else "unloaded"
 
 
-def load_message(load: Event, *, has_gate: bool) -> str:
+def load_message(load: Event, *, has_gate: bool, is_loaded: bool = False) -> str:
     """Returns the sentence of a `loaded` event."""
     took = f" ({size_text(load.took_bytes)})" if load.took_bytes else ""
     sentences = SERVICE_SENTENCES if load.model == load.server else LOAD_SENTENCES
-    parts = [sentences[load.outcome or "unknown"].format(server=load.server, model=f"{load.model}{took}")]
-    if load.waited_s and load.waited_s >= 1:
+    sentence = sentences[load.outcome or "unknown"]
+    if load.outcome == "unknown" and is_loaded and sentences is LOAD_SENTENCES:
+        sentence = "{server} loaded {model}, perhaps not all on the GPU"
+    parts = [sentence.format(server=load.server, model=f"{load.model}{took}")]
+    if load.waited_s and load.waited_s >= NOTABLE_WAIT_S:
         parts.append(f"after a wait of {span_text(load.waited_s)}")
     if gave_way := [*(load.evicted or ()), *(load.dropped or ())]:
         parts.append(f"in place of {', '.join(gave_way)}")

@@ -43,8 +43,7 @@ def server_notices(server: ServerState) -> Iterator[Notice]:
     name = server.name
     if server.up is False:
         where = f" at {server.url}" if server.url else ""
-        state = "cannot be used" if _lacks_key(server) else "is down"
-        yield Notice("down", name, f"Server {name} {state}{where}: {server.cause}.", down_remedy(server))
+        yield Notice("down", name, f"Server {name} {down_state(server)}{where}: {server.cause}.", down_remedy(server))
     if server.gate_cause:
         state = "partly closed" if server.gate else "closed"
         yield Notice("gate", name, f"The gate of {name} is {state}: {server.gate_cause}.", GATE_REMEDY)
@@ -52,7 +51,11 @@ def server_notices(server: ServerState) -> Iterator[Notice]:
         problem = f"A client of {name} went around its gate in the last day, so no room was made for its load."
         yield Notice("bypassed", name, problem, _bypass_remedy(server.gate, server.url))
     for model in server.failed_loads:
-        remedy = SHORT_LOAD_REMEDY if server.gate else "A gate would make room first: see `vrammon doctor`."
+        remedy = (
+            SHORT_LOAD_REMEDY
+            if server.gate or server.gate_cause
+            else "A gate would make room first: see `vrammon doctor`."
+        )
         yield Notice("failed", name, f"{model} failed to load on {name}.", remedy)
     for model in server.hanging_loads:
         yield Notice("hanging", name, f"The load of {model} on {name} seems to hang.", HANG_REMEDY)
@@ -65,6 +68,10 @@ def reload_notice(status: Status) -> Notice | None:
         return None
     problem = f"The last reload was refused, so the old settings still hold: {status.reload_refused.rstrip('.')}."
     return Notice("reload", None, problem, "Correct that, and reload again. `vrammon check-config` checks a file.")
+
+
+def down_state(server: ServerState) -> str:
+    return "cannot be used" if _lacks_key(server) else "is down"
 
 
 def down_remedy(server: ServerState) -> str:

@@ -1,7 +1,8 @@
 """What vrammon tells: statuses and events. Their JSON is a public interface."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct, field, structs
 
@@ -179,6 +180,17 @@ class Event(Struct, frozen=True, kw_only=True):
     dropped: tuple[str, ...] | None = None  # The models that its server dropped for it.
 
 
+class Records(NamedTuple):
+    """All that is stored. Each list is oldest first."""
+
+    receipts: Sequence[Event] = ()
+    events: Sequence[Event] = ()
+    loads: Sequence[Event] = ()
+
+    def since(self, time: str | None) -> "Records":
+        return Records(*([event for event in log if event.time >= (time or "")] for log in self))
+
+
 SERVER_FIELDS = ("server", "model", "outcome", "expected_bytes", "freed_bytes", "reason", "demanded_by")
 RECEIPT_FIELDS = ("short",)
 LOAD_FIELDS = ("gated", "client", "waited_s", "load_s", "took_bytes", "evicted", "dropped")
@@ -210,8 +222,13 @@ def fields_of_other_kinds(event: Event) -> tuple[str, ...]:
     return RECEIPT_FIELDS if event.event == "loaded" else (*RECEIPT_FIELDS, *LOAD_FIELDS)
 
 
-def event_fields(event: Event) -> dict[str, object]:
-    """Returns the fields that apply to this kind of event."""
+def record_fields(event: Event) -> dict[str, object]:
+    """Returns the event as the history gives it."""
     left_out = fields_of_other_kinds(event)
-    fields = {name: value for name, value in structs.asdict(event).items() if name not in left_out}
+    return {name: value for name, value in structs.asdict(event).items() if name not in left_out}
+
+
+def event_fields(event: Event) -> dict[str, object]:
+    """Returns the event as a hook gets it, with the fields of a server only if it concerns one."""
+    fields = record_fields(event)
     return fields if event.server else {name: value for name, value in fields.items() if name not in SERVER_FIELDS}

@@ -58,6 +58,13 @@ spec:
             summary: "A load or a job failed in {{ $labels.server }} on {{ $labels.instance }}"
             description: "`vrammon history --all` names it."
 
+        - alert: VrammonLoadsFallingShort
+          expr: sum without (gated) (increase(vrammon_loads_total{outcome=~"spilled|failed"}[15m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "A load in {{ $labels.server }} on {{ $labels.instance }} ended as {{ $labels.outcome }}"
+            description: "`vrammon history --all` names it, and says whether it came through a gate."
+
         - alert: VrammonGateDown
           expr: vrammon_gate_up == 0
           for: 2m
@@ -88,6 +95,13 @@ spec:
           annotations:
             summary: "vrammon on {{ $labels.instance }} refused its new configuration, and runs with the old one"
             description: "It will not start with that file. `vrammon check-config` names the fault."
+
+        - alert: VrammonPolicyFault
+          expr: increase(vrammon_policy_faults_total[15m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "vrammon on {{ $labels.instance }} had an internal error, and went on from its saved state"
+            description: "This is a bug in vrammon. Its log has the traceback."
 
         - alert: VrammonStalled
           # Compared with its own past, so that clocks which disagree raise nothing. `interval` is at most 5 minutes.

@@ -98,6 +98,8 @@ def close_eviction(
     state.do(Progress(eviction.demand.ticket, f"{model.name} {progress}"))
 
     was_freed = receipt.outcome == "freed"
+    if (problem or (came_back and not was_freed)) and model.name in eviction.demand.evicted:
+        eviction.demand.evicted.remove(model.name)  # It is still there, so no room was made.
     eviction.demand.outcomes[model.key] = "back" if came_back and not was_freed else receipt.outcome
     # One that was overdue has been counted already.
     if was_freed or (receipt.outcome == "no_effect" and not came_back and not eviction.overdue):
