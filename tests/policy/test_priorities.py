@@ -267,3 +267,14 @@ def test_a_sleeping_server_is_not_woken_without_room_even_to_forward_a_request()
 
     assert answered(world, "vllm", "chat").outcome == "refused"
     assert world.restored == []
+
+
+@pytest.mark.parametrize("estimate", [16, None, 40])
+def test_priorities_hold_where_ollama_is_the_only_server(estimate):
+    world = World(settings={"models": RANKED, "eviction": {"priority_idle": "10s"}})
+    world.add_ollama({"chat": 14, "batch": 16}).estimates["batch"] = estimate
+    chat = answered(world.run(1), "ollama", "chat")
+    batch = saturate(world, "ollama", "batch", 4, workers=2)
+
+    assert world.run(16) and batch[0].forwarded_at - chat.ended_at >= 10
+    assert wait_of(answered(world, "ollama", "chat")) <= 4 + SLACK_S

@@ -52,7 +52,7 @@ def test_the_example_is_the_defaults_and_its_commented_entries_are_valid(load):
     text = (REPOSITORY / "config/vrammon.yaml").read_text()
     assert load(text) == Settings()
     filled = load(text.replace("\n#  - ", "\n  - "))
-    assert (len(filled.servers), len(filled.models), len(filled.hooks)) == (2, 2, 3)
+    assert (len(filled.servers), len(filled.models), len(filled.hooks)) == (2, 4, 3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

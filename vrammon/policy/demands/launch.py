@@ -8,6 +8,7 @@ from msgspec import structs
 from vrammon.policy.actions import Progress
 from vrammon.policy.demands import plans, refusals
 from vrammon.policy.demands.plans import DRY_RUN, Evict, Plan
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES
 from vrammon.policy.gpus.tracker import FRUITLESS_LIMIT
 from vrammon.policy.models import receipts, reservations
 from vrammon.policy.room import ledger, placement, queue, victims
@@ -135,7 +136,10 @@ def _for_everything(state: State, demand: Demand, request: Request, ledgers: Led
         return max(0, min(offer.available + offer.evictable, placement.runtime_total(offer.gpu, device)))
 
     best = max(devices, key=lambda device: (not offers[device.gpu].gpu.card.unified, reachable(device)))
-    return structs.replace(request, devices=(best,), need=reachable(best))
+    need = reachable(best)
+    if request.launch and ledgers[best.gpu].launches:
+        need = max(need, SIGNIFICANT_BYTES)  # It must not start on the crumbs of a GPU that another command has.
+    return structs.replace(request, devices=(best,), need=need)
 
 
 def _victims_for(
