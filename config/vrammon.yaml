@@ -12,6 +12,7 @@ eviction:
   # when: contended # `vrammon setup` chooses this when it adds the first server
   dry_run: false # true: decide and report, but unload nothing
   max_wait: 4m # how long a request waits at a gate
+  priority_idle: 1m # how long a model must be idle before it gives way to a lower priority
 
 # With no servers, vrammon only watches. `vrammon setup` adds those that it finds.
 # Clients that use a server's gate get room made before their model loads.
@@ -19,10 +20,12 @@ servers:
 #  - {kind: ollama, url: "http://127.0.0.1:11434", gate: "127.0.0.1:11435"}
 #  - {kind: llama.cpp, url: "http://127.0.0.1:8080", gate: "127.0.0.1:8081"}
 
-# The first match counts. The lowest priority goes first.
+# The first match counts. The lowest priority is evicted first, and the highest is served first.
 models:
 #  - {match: "nomic-embed*", pinned: true}
 #  - {match: "qwen*", priority: 10}
+#  - {match: "voice*", priority: 100, warm: true} # loaded again whenever there is room
+#  - {match: "rerank*", max_wait: 5s, on_timeout: forward} # after 5 s, sent on without room
 
 hooks:
 #  - {events: [critical], command: [/usr/local/bin/shed], repeat: 30s}
