@@ -91,8 +91,10 @@ def test_each_unload_gets_one_receipt_for_no_more_than_its_model_held(stories):
         receipts = Counter(each.model for each in story.receipts)
         if receipts - unloads or (unloads - receipts and not story.kills_at and not story.crash):
             yield f"unloads {unloads}, receipts {receipts}"
-        for receipt in story.receipts:
+        # Without processes, nothing tells apart two programs that free memory at the same moment.
+        for receipt in story.receipts if story.visible else ():
             largest = max(each.size_bytes for each in story.attempts if each.model == receipt.model)
+            largest += story.servers["ollama"].overstates * GIB
             if (receipt.freed_bytes or 0) > largest:
                 yield f"{receipt.model} freed {receipt.freed_bytes / GIB:.1f} GiB of {largest / GIB:.1f}"
 

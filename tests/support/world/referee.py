@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from vrammon.values.text import GIB, MIB
 
 MARGIN_BYTES = 512 * MIB  # The policy may keep this much free on each GPU beyond what a load needs.
+LONGEST_UNLOAD_S = 1.1  # No lifelike server takes longer to unload an idle model.
 CRITICAL_SHARE = 0.9  # The default of `thresholds.critical`.
 
 
@@ -40,8 +41,10 @@ class Referee:
 
         def judge():
             gpus = [gpu for gpu, size in runner.held.items() if size]
+            if gpus and not self._world.visible:
+                gpus = server.gpus  # Nothing may have shown which of them the model is on.
             is_excused = runner.on_cpu or any(map(self._is_crowded, gpus))  # It is healed, or it relieves pressure.
-            eviction.is_needless = bool(gpus) and not is_excused and not self._is_in_the_way(runner)
+            eviction.is_needless = bool(gpus) and not is_excused and not self._is_in_the_way(runner, gpus)
 
         self._world.after(0, judge)
 
@@ -78,7 +81,7 @@ class Referee:
         world = self._world
         return world.others_bytes(gpu) > 0 and world.used_bytes(gpu) >= CRITICAL_SHARE * world.capacity_bytes(gpu)
 
-    def _is_in_the_way(self, victim):
+    def _is_in_the_way(self, victim, gpus):
         """Whether everything that is wanted now would lack room if this model stayed."""
         spare = {card.id: self._spare_bytes(card.id, victim) for card in self._world.cards}
         shared_bytes = 0  # What is wanted by servers that can use any GPU.
@@ -88,7 +91,11 @@ class Referee:
                 spare[server.gpus[0]] -= need_bytes
             else:
                 shared_bytes += need_bytes
-        if any(spare[gpu] < 0 for gpu, size in victim.held.items() if size):
+        if any(spare[gpu] < 0 for gpu in gpus):
+            return True
+        # A server that chooses its GPUs by what it sees free may have to be kept off one that is promised to a launch.
+        since = self._world.now - self._grace_s
+        if shared_bytes and any(self._world.promised_bytes(gpu, since) for gpu in spare):
             return True
         return shared_bytes > sum(max(0, size) for size in spare.values())
 
@@ -102,14 +109,14 @@ class Referee:
                 if runner is victim or (runner, runner.attempt) not in self._leaving:
                     spare -= self._committed_bytes(server, runner, gpu)
         # What was freed unasked may still be in the policy's lists and counters.
-        since -= world.release_s
-        evicted = {each.model for each in self.evictions if not each.was_busy and each.at >= since - self._grace_s}
-        freed = (
-            size
-            for at, where, size, model in world.release_log
-            if where == gpu and at >= since and model not in evicted
-        )
-        return spare - sum(freed)
+        for at, where, size, model in world.release_log:
+            if where == gpu and at >= since - world.release_s and not self._was_evicted(model, at):
+                spare -= size
+        return spare
+
+    def _was_evicted(self, model, freed_at):
+        evictions = (each for each in self.evictions if each.model == model and not each.was_busy)
+        return any(0 <= freed_at - each.at <= LONGEST_UNLOAD_S for each in evictions)
 
     def _committed_bytes(self, server, runner, gpu):
         held_bytes = runner.held.get(gpu, 0)
