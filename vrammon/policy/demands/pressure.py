@@ -143,7 +143,8 @@ def _why_nothing_is_evicted(state: State, gpu: GpuTracker, is_crowded: bool) -> 
 def _why_it_is_not_contended(state: State, gpu: GpuTracker, is_crowded: bool) -> Reason | None:
     if gpu.baselines.awaits_reading and contention.goes_by_level(state, gpu):
         return JUST_LOADED
-    if contention.load_makes_progress(state, gpu) and contention.fits(gpu):
+    is_expected = contention.load_makes_progress(state, gpu) or contention.job_is_within_its_grant(state, gpu)
+    if is_expected and contention.fits(gpu):
         return LOADING
     return None if is_crowded else UNCONTENDED
 

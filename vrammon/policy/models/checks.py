@@ -95,6 +95,8 @@ def _counted(state: State, model: ModelRecord, attempt: LoadAttempt) -> Measurem
     growth = tallies.growth(state, model, attempt.tally)
     if not attempt.tally.is_clean or not growth or min(growth.values()) < -NOISE_BYTES:
         return None
+    if any(gpu.pending_release for gpu in state.gpus_named(growth)):
+        return None  # The load's growth may have hidden that release.
     return Measurement(_on_likely_gpus(growth, attempt), "counters")
 
 
@@ -107,6 +109,8 @@ def _measure_jobs(state: State, model: ModelRecord, attempt: LoadAttempt) -> Mea
     held = sum(size or 0 for size in model.place.gpus.values())
     others_grew = sum(tallies.growth(state, model, tally).values()) - held > NOISE_BYTES
     if not tally.is_clean or others_grew:
+        if sum(peak.values()) > sum(tally.process_peak.values()) + NOISE_BYTES:
+            return None  # Either the scans missed the peak, or it was another program's.
         return Measurement(tally.process_peak, "process")
     return Measurement({gpu: max(size, peak.get(gpu, 0)) for gpu, size in tally.process_peak.items()}, "process")
 

@@ -38,7 +38,9 @@ def begin(state: State, model: ModelRecord, gpu: GpuTracker | None, demand: Dema
     history = model.history
     history.evicted_at = state.now
     # A model that gave up its turn, or that was unloaded on purpose, returns like any other load.
-    history.was_displaced = isinstance(demand.kind, PressureDemand | Request)
+    history.was_displaced = isinstance(demand.kind, PressureDemand) or (
+        isinstance(demand.kind, Request) and not model.traits.gated
+    )
     history.baselines = {}
     for each in state.gpus_named(model.eviction.gpus):
         if history.was_displaced and each.baselines.current:

@@ -257,7 +257,10 @@ def _see_departure(state: State, model: ModelRecord, listed: Listed) -> None:
     """Expects the memory of a model that has gone by itself."""
     server = model.server
     server.departed_at = state.now
-    for gpu in state.gpus_named(model.place.gpus.keys() & server.measures.keys()):
+    gpus = state.gpus_named(model.place.gpus.keys() & server.measures.keys())
+    if any(other.attempt and model.key in other.attempt.promise.displaces for other in state.loading.values()):
+        gpus = []  # The load for which it was dropped takes its memory, so the counters may never show a fall.
+    for gpu in gpus:
         size = holdings.held_by(model, gpu) or SIGNIFICANT_BYTES
         gpu.expect_release(size, server.measures[gpu.id], state.now)
     has_expired = model.usage.keep_alive_s == 0 or (listed.expires_at is not None and listed.expires_at <= state.now)

@@ -24,6 +24,8 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
     tally = Tally(start, frozenset(unmeasured), held_before)
     # The old copy is freed during a reload. A job's server keeps what it holds, so that only the growth matters.
     tally.is_clean = model.key not in unmeasured or model.traits.queues_jobs
+    if any(gpu.pending_release for gpu in _readable(state)):
+        tally.is_clean = False  # The counters may have shown that release already.
     # A scan from before the counters last moved gives other models the wrong sizes.
     if state.processes and any(state.scanned_at < gpu.moved_at for gpu in state.gpus_named(promise.bytes)):
         tally.is_clean = False
