@@ -121,7 +121,7 @@ def test_every_demand_ends_by_its_deadline_and_evicts_a_model_at_most_once(stori
     assert_reached(sum(each.was_asked_for for story in stories for each in story.victims), 8, "an asked-for eviction")
 
 
-@pytest.mark.parametrize("manner", MANNERS[1:7], ids=str)
+@pytest.mark.parametrize("manner", [*MANNERS[1:7], {"return_s": 0.01}], ids=str)
 def test_a_demand_is_bounded_however_its_victim_behaves(manner):
     world = Crowding(0, apu=False, when="contended")
     world.load("model", 20)
@@ -136,7 +136,7 @@ def test_a_demand_takes_no_model_that_it_does_not_need():
         world = Crowding(seed, apu=False, when="contended")
         world.server.leave_s = world.random.uniform(0, 2.5)
         for name in "abcd":
-            world.load(name, world.random.randint(1, 5))
+            world.load(name, world.random.choice([1, 2, 4, 6]), last_used=world.random.uniform(900, 990))
             world.largest[name] = world.models[name].size
         world.need = world.random.randint(int(world.free()) + 1, 24)
         world.requests.append(world.run(5).make_room(world.need))
