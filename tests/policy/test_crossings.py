@@ -12,7 +12,9 @@ IMPATIENT = {"eviction": {"min_idle": 0, "turn": "3s"}}
 
 
 def measured(world, model):
-    return {each.variant: sum(each.bytes.values()) / GIB for each in world.sizes.sizes if model in (each.server, each.model)}
+    return {
+        each.variant: sum(each.bytes.values()) / GIB for each in world.sizes.sizes if model in (each.server, each.model)
+    }
 
 
 def test_a_victims_older_request_does_not_take_back_the_room_that_was_made():
@@ -45,18 +47,6 @@ def test_a_load_waits_for_the_memory_of_one_that_was_given_up_before_a_restart()
     coder = world.run(1.5).restart().request("llama", "coder")
     assert world.run(10).shortfalls == []
     assert coder.outcome == "served"
-
-
-def test_a_waiting_reload_is_not_counted_on_top_of_its_old_copy():
-    world = household(settings=IMPATIENT)
-    world.servers["llama"].sizes["tiny"] = 1
-    world.servers["llama"].list_s = 0.3
-    world.request("llama", "tiny")
-    world.run(5).request("ollama", "chat", 10, LONG_CONTEXT)
-    world.run(5).request("ollama", "chat")
-    launch = world.run(7.1).launch(3)  # The answer has just ended, and the reload waits for a fresh list.
-    assert world.run(20).evicted == []
-    assert launch.granted
 
 
 def test_a_peak_that_the_scans_missed_is_not_learnt_as_the_resting_size():

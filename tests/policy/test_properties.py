@@ -147,7 +147,7 @@ def test_a_demand_takes_no_model_that_it_does_not_need():
             yield "it got no room"
         yield from (name for name in story.evicted if story.free() - story.largest[name] / GIB >= story.need)
 
-    stories = [play(seed) for seed in seeds(12)]
+    stories = [play(seed) for seed in seeds(20)]
     assert_none(stories, faults)
     assert_reached(sum(1 < len(story.evicted) < 4 for story in stories), 4, "a choice of several victims")
 
