@@ -21,7 +21,7 @@ class OllamaServer(LifelikeServer):
         super().__init__(world, traits)
         self._queue = []  # The requests that need a load, oldest first.
         self._keep_alive_s = {}  # By runner. With 0, the runner stops as soon as it is idle.
-        self._released_at = 0.0  # It loads nothing until the memory of its last runner is back.
+        self._releases = 0  # How many stopped runners have yet to give their memory back. It loads nothing meanwhile.
         self.meet_new_daemon()
 
     def meet_new_daemon(self):
@@ -86,7 +86,7 @@ class OllamaServer(LifelikeServer):
 
     def _schedule(self):
         """Serves the queue in order, one load at a time, and drops its own models until the next one fits."""
-        while self._queue and self.world.now >= self._released_at:
+        while self._queue and not self._releases:
             use = self._queue[0].use
             if runner := self._runner_for(use):
                 self._use(runner, self._queue.pop(0))
@@ -142,10 +142,14 @@ class OllamaServer(LifelikeServer):
         self._schedule()
 
     def _stop(self, runner):
+        def resume():
+            self._releases -= 1
+            self._schedule()
+
+        self._releases += 1
         super()._stop(runner)
         del self._keep_alive_s[runner]
-        self._released_at = self.world.now + self.world.release_s
-        self.world.after(self.world.release_s + MOMENT_S, self._schedule)
+        self.world.after(self.world.release_s + MOMENT_S, resume)
 
     def _process_fields(self, runner):
         return super()._process_fields(runner) | {"weights": f"sha256-{runner.name}"}
