@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.gated import ask, gated, household, resident
 from tests.support.world import World
+from vrammon.values.demands import Refresh
 
 LONG = "num_ctx=16384"
 seen_or_not = pytest.mark.parametrize("visible", [True, False], ids=["processes seen", "processes hidden"])
@@ -263,3 +264,16 @@ def test_a_model_whose_process_is_not_known_as_its_own_is_counted_once():
     ticket = ask(world.run(10), "small")
     assert world.run(10).evicted == []
     assert ticket.outcome == "served"
+
+
+def test_memory_that_came_back_before_the_last_list_arrived_is_not_expected_again():
+    world = with_resident(with_resident(household(visible=False), "llama", "helper"), "ollama", "medium")
+    ollama = world.servers["ollama"]
+    ollama.list_late_s = 0.3
+    world.ask(Refresh())  # This list still has the model, and arrives after a reading that does not.
+    world.run(0.05)
+    ollama.unload("medium")
+    chat = world.run(0.5).request("ollama", "chat")
+    world.run(30)
+    assert served(chat)
+    assert world.shortfalls == []

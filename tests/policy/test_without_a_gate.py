@@ -139,3 +139,15 @@ def test_a_message_tells_like_cards_apart_and_one_that_has_gone_loses_its_number
     assert world.run(10).told("critical")[0].message.startswith(f"The RX at {DGPU2} is at critical")
     world.cards = world.cards[1:]
     assert [(gpu.ordinals, gpu.lost) for gpu in world.run(5).status().gpus] == [((0,), False), (None, True)]
+
+
+def test_a_spill_is_told_although_memory_comes_back_before_the_load_is_checked():
+    world = World()
+    world.show("other", 10)
+    world.take("other", 14.7)
+    world.run(10).scan_late_s = 1.5
+    world.load("model", 9, on_cpu=5 * GIB)
+    while not world.seen().models:
+        world.run(0.05)
+    world.run(0.3).take("other", 0)
+    assert [event.outcome for event in world.run(10).told("loaded")] == ["spilled"]

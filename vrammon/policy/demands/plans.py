@@ -99,6 +99,7 @@ def follow(state: State, demand: Demand, plan: Plan) -> None:
             demand.observation.is_fresh = False
             if plan.is_for_others:
                 demand.waited_for = plan.reason
+                demand.doubted_at = None  # When the others end, their memory may be slow to come back.
             if plan.reason and plan.reason != demand.waiting_for:
                 demand.waiting_for = plan.reason
                 state.do(Progress(demand.ticket, plan.reason))

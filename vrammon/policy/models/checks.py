@@ -175,7 +175,9 @@ def _classify_split(model: ModelRecord, attempt: LoadAttempt, on_cpu: int, gpus:
     if attempt.load:
         is_by_choice = attempt.load.is_split
     else:
-        is_by_choice = not gpus or sum(gpu.free or 0 for gpu in gpus) >= HEADROOM_BYTES + on_cpu
+        # Pressure may have evicted a neighbour since the load, so the fullest reading counts.
+        left = sum(attempt.tally.least_free.get(gpu.id, gpu.free or 0) for gpu in gpus)
+        is_by_choice = not gpus or left >= HEADROOM_BYTES + on_cpu
     return Verdict("unknown") if is_by_choice else Verdict("spilled", may_be_short=True)
 
 

@@ -22,6 +22,7 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
             if not holdings.is_measured(other, gpu) and not has_been_freed:
                 unmeasured.add(other.key)
     tally = Tally(start, frozenset(unmeasured), held_before)
+    tally.least_free = {gpu.id: gpu.free or 0 for gpu in _readable(state)}
     # The old copy is freed during a reload. A job's server keeps what it holds, so that only the growth matters.
     tally.is_clean = model.key not in unmeasured or model.traits.queues_jobs
     if any(gpu.pending_release for gpu in _readable(state)):
@@ -42,6 +43,9 @@ def see_reading(state: State, model: ModelRecord, tally: Tally) -> bool:
     for name, size in growth(state, model, tally).items():
         has_grown |= size // STEP_BYTES > tally.peak.get(name, 0) // STEP_BYTES
         tally.peak[name] = max(size, tally.peak.get(name, 0))
+    for gpu in _readable(state):
+        free = gpu.free or 0
+        tally.least_free[gpu.id] = min(free, tally.least_free.get(gpu.id, free))
     if model.listed and model.place.pids:
         for name, held in model.place.gpus.items():
             tally.process_peak[name] = max(held or 0, tally.process_peak.get(name, 0))

@@ -47,15 +47,21 @@ class Ledger:
 
 def ledger_of(state: State, gpu: GpuTracker) -> Ledger:
     """Draws up the ledger of a GPU whose memory is known."""
-    ledger = Ledger(gpu, free=gpu.free or 0, grantable=0, returning=gpu.pending_release)
-    committed = _other_programs(state, gpu) + gpu.pending_release
+    ledger = Ledger(gpu, free=gpu.free or 0, grantable=0)
+    committed = _other_programs(state, gpu)
+    accounted_for = committed
     promised = 0
     for model in holdings.models_on(state, gpu):
         held = holdings.held_by(model, gpu)
+        accounted_for += held
         promise = _promised_to(model, gpu, held)
         committed += max(held, promise)
         promised += promise
         _enter(state, ledger, model, max(held, promise))
+    # A model's memory may have come back before its server was last listed, and then it cannot come back again.
+    releasing = min(gpu.pending_release, max(0, gpu.in_use - accounted_for))
+    committed += releasing
+    ledger.returning += releasing
     ledger.launches = reservations.outstanding(state, gpu, unowned_bytes(state, gpu))
     committed += sum(ledger.launches.values())
     promised += sum(state.reservations[name].bytes[gpu.id] for name in ledger.launches)

@@ -47,6 +47,7 @@ class Tally:
     unmeasured: frozenset[Key]  # Models whose size is not known well enough to allow for their leaving.
     held_before: int  # What the model itself held then.
     peak: dict[str, int] = field(default_factory=dict)  # The largest growth since, by GPU.
+    least_free: dict[str, int] = field(default_factory=dict)
     process_peak: dict[str, int] = field(default_factory=dict)  # The most that its own processes held.
     is_clean: bool = True  # Nothing else is known to have moved the counters.
 
