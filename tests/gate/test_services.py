@@ -79,6 +79,26 @@ async def test_it_takes_turns_with_another_server(managers, rig, tts, ollama):
     assert tts.starts == 2
 
 
+@pytest.mark.parametrize("gib_until_used", [0, 1])
+async def test_one_that_takes_its_memory_with_its_first_work_gets_room_then(managers, rig, tts, ollama, gib_until_used):
+    tts.gib_until_used = gib_until_used
+    await rig.start(gated(tts), ollama, eviction={"turn": 0})
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    await soon(lambda: len(rig.daemon.watcher.store.loads) == 1)
+    await stop_by_hand(rig, tts)
+    await soon(lambda: not rig.gpu.models)
+
+    assert (await get(rig, tts, "/favicon.ico"))[0] == 200
+    await soon(lambda: len(rig.daemon.watcher.store.loads) == 2)
+    assert await rig.ask(ollama, "chat") == 200
+    assert tts.is_running
+
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert (ollama.unloaded, tts.starts) == (["chat"], 2)
+    await soon(lambda: len(rig.daemon.watcher.store.loads) == 4)
+    assert "cpu" not in [event.outcome for event in rig.daemon.watcher.store.loads]
+
+
 async def test_a_failed_start_gives_503_with_the_remedy(managers, rig, tts):
     tts.behaviour = "crash"
     await rig.start(gated(tts))

@@ -95,6 +95,7 @@ class Use(Struct, frozen=True):
     keep_alive_s: float | None = None  # How soon after this request its server is told to unload the model.
     calls_ports: frozenset[int] = frozenset()  # The ports of the addresses that a workflow names.
     features: frozenset[str] = frozenset()  # What the model must support, or its server refuses the request.
+    may_be_light: bool = False  # It may only fetch a page, so what a service holds afterwards is not its whole size.
 
 
 class Load(Struct, frozen=True):

@@ -83,6 +83,7 @@ class SlowService:
         self.requests = []  # The method, the path and the headers of each.
         self.main_pid = None  # A test with a simulated /proc sets this.
         self.starts = 0
+        self.gib_until_used = None  # With this, it holds only so much until its first POST.
         self.ready_at = None
         self._program = program
         self._card = card
@@ -122,6 +123,9 @@ class SlowService:
         self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
         self._server.service = self
         threading.Thread(target=self._server.serve_forever, args=(0.02,)).start()
+        self._hold(self._gib if self.gib_until_used is None else self.gib_until_used)
+
+    def load_weights(self):
         self._hold(self._gib)
 
     def stop(self):
@@ -193,6 +197,8 @@ class Handler(BaseHTTPRequestHandler):
         status, headers, body = service.replies.get(self.path.partition("?")[0], (200, {}, self.path.encode()))
         if monotonic() < service.ready_at:
             status, headers, body = 503, {}, b"Loading model"
+        elif self.command == "POST" and service.gib_until_used is not None:
+            service.load_weights()
         with suppress(ConnectionError):
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():

@@ -4,7 +4,7 @@ from vrammon.policy import notifications
 from vrammon.policy.actions import Examine
 from vrammon.policy.demands import loading, restore, running, warm_loading
 from vrammon.policy.demands.plans import Evict, Plan, observe, wait_for_unload
-from vrammon.policy.models import sizes
+from vrammon.policy.models import holdings, sizes
 from vrammon.policy.room import queue
 from vrammon.policy.room.queue import Queue
 from vrammon.policy.state.demand import Demand, Examination, Wait
@@ -16,6 +16,7 @@ from vrammon.values.launches import Answer
 from vrammon.values.models import Load, Use
 
 EXPIRY_S = 2.0  # A server unloads a model within this time of its expiry.
+UNFILLED_SHARE = 0.5  # A service that holds less than this share of its size has yet to load its weights.
 
 
 def plan(state: State, demand: Demand, request: GateRequest, waiting: Queue) -> Plan:
@@ -46,7 +47,7 @@ def _plan(state: State, demand: Demand, request: GateRequest, server: ServerReco
     model = server.find(load.model if load else request.use.model)
     if model and (obstacle := _why_it_takes_no_request(state, demand, model)):
         return obstacle
-    if model and _serves(model, request.use, load):
+    if model and _serves(model, request.use, load) and not _may_fill(state, model, request):
         return _plan_for_resident(state, demand, request, model, waiting)
     if model and model.key in waiting.awaited:
         return _follow(demand, model, waiting)
@@ -111,6 +112,17 @@ def _serves(model: ModelRecord, use: Use, load: Load | None) -> bool:
     if load.options is not None:
         return load.options == listed_options
     return copy.load is None and not use.options  # Nothing tells how it was loaded, so the defaults are assumed.
+
+
+def _may_fill(state: State, model: ModelRecord, request: GateRequest) -> bool:
+    """Whether the request needs room although its service runs, since many load their weights at their first use."""
+    if not model.traits.is_service or request.purpose != "request" or model.attempt or model.usage.requests:
+        return False
+    gpus = state.gpus_of(model)
+    if not model.copy.is_empty and not any(holdings.is_sized(model, gpu) for gpu in gpus):
+        return False
+    size = sizes.need_of(state, model, Load(model.name)).bytes or 0
+    return sum(holdings.held_by(model, gpu) for gpu in gpus) < UNFILLED_SHARE * size
 
 
 def _plan_for_resident(state: State, demand: Demand, request: GateRequest, model: ModelRecord, waiting: Queue) -> Plan:

@@ -26,6 +26,7 @@ def admit(state: State, demand: Demand, model: ModelRecord, need: Need, promise:
     attempt = attempts.begin(state, model, load, need, promise, _requester(state, demand, request))
     attempt.is_granted = True
     attempt.is_use = request.purpose == "request"
+    attempt.is_filling = model.traits.is_service and model.listed is not None
     options = set() if request.use.options is None else {request.use.options}
     # The old copy, if there is one, holds its memory until its server replaces it.
     old = model.copy if model.listed else LoadedCopy()
@@ -144,6 +145,7 @@ def _register(state: State, demand: Demand, model: ModelRecord | None, server: S
         if model.attempt:
             model.attempt.calls_ports |= use.calls_ports
             model.attempt.is_use |= demand.kind.purpose == "request"
+            model.attempt.has_work |= demand.kind.purpose == "request" and not use.may_be_light
     for each in models:
         each.usage.requests += 1
         if _is_use(demand):

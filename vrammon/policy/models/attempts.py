@@ -142,7 +142,7 @@ def _waits_in_its_server(state: State, attempt: LoadAttempt) -> bool:
 def _has_loaded(model: ModelRecord, attempt: LoadAttempt) -> bool:
     if model.traits.queues_jobs:
         return model.listed is not None
-    return model.phase == "resident" and model.last_load.at >= attempt.began_at
+    return model.phase == "resident" and (attempt.is_filling or model.last_load.at >= attempt.began_at)
 
 
 def _is_over(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:

@@ -36,11 +36,13 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     left = sum(gpu.free or 0 for gpu in gpus)
     held = sum(holdings.held_by(model, gpu) for gpu in gpus)
     verdict = _classify(model, attempt, measurement, gpus)
-    attempt.outcome = verdict.outcome
-
     copy = model.copy
+    copy.is_empty = verdict.outcome == "cpu" and model.traits.is_service and not attempt.has_work
+    if copy.is_empty:
+        verdict = Verdict("unknown")
+    attempt.outcome = verdict.outcome
     copy.outcome = verdict.outcome
-    if attempt.is_granted and not model.traits.queues_jobs:
+    if attempt.is_granted and not model.traits.queues_jobs and not attempt.is_filling:
         copy.load_s = max(0.0, model.last_load.at - max(attempt.began_at, attempt.queued_until))
     if verdict.may_be_short and attempt.load and not model.traits.queues_jobs:
         copy.short_room = left + held
@@ -217,8 +219,8 @@ def _should_show(attempt: LoadAttempt) -> bool:
 
 
 def _was_a_load(model: ModelRecord, attempt: LoadAttempt) -> bool:
-    """A job that found all that it needed in memory has loaded nothing."""
-    if not model.traits.queues_jobs or attempt.requester is None:
+    """A job, or a running service, that found all that it needed in memory has loaded nothing."""
+    if not (model.traits.queues_jobs or attempt.is_filling) or attempt.requester is None:
         return True
     has_grown = sum(attempt.tally.peak.values()) >= attempt.tally.held_before + NOISE_BYTES
     return has_grown or bool(attempt.requester.evicted)

@@ -125,8 +125,8 @@ def _learn_whole(state: State, model: ModelRecord, attempt: LoadAttempt, size: S
     if attempt.load and attempt.load.is_elastic:
         size = _smallest_form(model, size)
     if earlier:
-        # A service that was started without a request may not have taken its memory yet.
-        if model.traits.is_service and not attempt.is_use and _total(earlier) > _total(size):
+        # A service that has had no work may not have taken its memory yet.
+        if model.traits.is_service and not attempt.has_work and _total(earlier) > _total(size):
             return
         size = structs.replace(size, room=min(earlier.room, room), load_s=size.load_s or earlier.load_s)
     sizes.remember(state, size)

@@ -24,7 +24,7 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
     tally = Tally(start, frozenset(unmeasured), held_before)
     tally.least_free = {gpu.id: gpu.free or 0 for gpu in _readable(state)}
     # The old copy is freed during a reload. A job's server keeps what it holds, so that only the growth matters.
-    tally.is_clean = model.key not in unmeasured or model.traits.queues_jobs
+    tally.is_clean = model.key not in unmeasured or model.traits.queues_jobs or model.copy.is_empty
     if any(gpu.pending_release for gpu in _readable(state)):
         tally.is_clean = False  # The counters may have shown that release already.
     # A scan from before the counters last moved gives other models the wrong sizes.

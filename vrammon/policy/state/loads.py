@@ -67,6 +67,8 @@ class LoadAttempt:
     is_granted: bool = False  # False if it was only noticed.
     is_news: bool = True  # False for a model that was there when vrammon started.
     is_use: bool = True  # False if vrammon loads the model without a request to serve.
+    has_work: bool = False  # It has served a request that makes a service take all of its memory.
+    is_filling: bool = False  # The service runs already, and its request may make it take the rest of its memory.
     variants: set[str] = field(default_factory=set)  # Those of all the jobs that it has covered.
     earlier_variant: str | None = None  # That of the job before, whose memory its server may still hold.
     calls_ports: frozenset[int] = frozenset()  # The ports that its workflows name.

@@ -63,7 +63,7 @@ class Service(HttpAdapter):
         await self.lifecycle.start()
 
     def use_of(self, call: Call) -> Use | None:
-        return Use(self.traits.name)
+        return Use(self.traits.name, may_be_light=call.method in ("GET", "HEAD", "OPTIONS"))
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         from vrammon.servers.service.callers import objection_to
