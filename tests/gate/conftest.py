@@ -70,3 +70,17 @@ async def rig(machine, standins, caplog):
         yield Rig(machine.root, parts, session)
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
     assert not errors, [(record.getMessage(), record.exc_info) for record in errors]
+
+
+@pytest.fixture
+def start(standins, card):
+    """Starts a stand-in that offers models of these sizes in GiB, and has one of 14 GiB `loaded`."""
+
+    def start(kind, loaded=None, **offered):
+        server = standins.start(kind, card)
+        server.offered |= offered
+        if loaded:
+            server.load(loaded, 14)
+        return server
+
+    return start

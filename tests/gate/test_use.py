@@ -15,18 +15,6 @@ GET_OR_LOAD = {"type": "channelCreate", "endpoint": "getOrLoad", "creationParame
 LIST_LOADED = {"type": "rpcCall", "endpoint": "listLoaded"}
 
 
-@pytest.fixture
-def start(standins, card):
-    def start(kind, loaded=None, **offered):
-        server = standins.start(kind, card)
-        server.offered |= offered
-        if loaded:
-            server.load(loaded, 14)
-        return server
-
-    return start
-
-
 @pytest.fixture(autouse=True)
 def short_quiet(monkeypatch):
     monkeypatch.setattr(socket_use, "QUIET_S", 0.5)
