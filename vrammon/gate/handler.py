@@ -153,7 +153,7 @@ class RequestHandler:
                 return self._refusal(503, refusal)
             for may_retry in (True, False):
                 async with await self._send(body.to_send()) as reply:
-                    error_text = await _read_start_of_error(reply)
+                    error_text = await _read_start_of_error(reply, self._adapter.failed_load_status)
                     if any(sign in error_text for sign in self._adapter.failed_load_signs):
                         admission.report_failed_load(ticket, may_retry=may_retry)
                         if may_retry and await admission.wait_for_turn(ticket, examine) is None:
@@ -226,9 +226,9 @@ class RequestHandler:
         return response
 
 
-async def _read_start_of_error(reply: aiohttp.ClientResponse) -> bytes:
-    """Reads the start of a 5xx reply, which says whether a load failed. Any other reply is left unread."""
+async def _read_start_of_error(reply: aiohttp.ClientResponse, lowest_status: int) -> bytes:
+    """Reads the start of an error, which says whether a load failed. Any other reply is left unread."""
     text = b""
-    while reply.status >= 500 and not reply.content.at_eof() and len(text) < MAX_ERROR_BYTES:
+    while reply.status >= lowest_status and not reply.content.at_eof() and len(text) < MAX_ERROR_BYTES:
         text += await reply.content.readany()
     return text

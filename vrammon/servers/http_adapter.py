@@ -42,7 +42,8 @@ class HttpAdapter(Adapter):
     status_messages: ClassVar[re.Pattern[bytes] | None] = None  # Finds such a message on any other WebSocket.
     body_fields: ClassVar[WantedFields] = short_fields("model")  # A gate reads only these for `use_of`.
     private_routes: ClassVar[str] = "(?!)"  # matches the paths that a gate off loopback refuses
-    failed_load_signs: ClassVar[tuple[bytes, ...]] = ()  # in the body of a 5xx
+    failed_load_signs: ClassVar[tuple[bytes, ...]] = ()  # In the body of an error.
+    failed_load_status = 500  # The lowest status of such an error.
     failed_load_in_stream: ClassVar[re.Pattern[bytes] | None] = None  # Finds a failure in the body of a 200.
     port_setting: ClassVar[str] = "--port {port}"  # how it is told to listen elsewhere
     error_body = staticmethod(openai_error)

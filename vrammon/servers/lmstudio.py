@@ -81,6 +81,8 @@ class LmStudio(HttpAdapter):
         rb'|"endpoint": ?"(listLoaded|getModelInfo|getLoadConfig|unloadModel)"'
     )
     body_fields = short_fields("model", "context_length")
+    failed_load_signs = (b"Failed to load model",)
+    failed_load_status = 400  # It reports a failed just-in-time load as the client's error (agent-zero#215).
 
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)

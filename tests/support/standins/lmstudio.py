@@ -38,7 +38,8 @@ class LmStudio(StandIn):
         if self.auto_evicts and name in self.offered and name not in self.models:
             self.drop(self._just_in_time)
             self._just_in_time = name
-        return self.infer(name)
+        status, answer = self.infer(name)
+        return 404 if answer == self.load_error else status, answer
 
     def _serve_sdk(self, handler):
         socket = WebSocket(handler)
