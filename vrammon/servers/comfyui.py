@@ -34,6 +34,15 @@ class Prompt(Struct):
     exec_info: Queue
 
 
+class Jobs(Struct):
+    queue_running: list[list[Raw]]  # Each has its number, its id, its workflow, and more.
+
+
+class RunningJob(Struct):
+    follows: str | None  # The id of the last job that had ended when this one was read.
+    calls_ports: frozenset[int] = frozenset()
+
+
 class JobStatus(Struct):
     status_str: str = "success"
     messages: Raw = field(default_factory=Raw)
@@ -69,7 +78,9 @@ class ComfyUi(HttpAdapter):
 
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)
-        self._seen, self._listed = Seen(), list[Listed]()
+        self._seen = Seen()
+        self._listed: list[Listed] = []
+        self._running: RunningJob | None = None
 
     @classmethod
     def runs_as(cls, program: Program) -> bool:
@@ -96,7 +107,15 @@ class ComfyUi(HttpAdapter):
         self.failed_loads = {self.traits.name: job} if job and ran_out else {}
         # On NVIDIA its default allocator keeps the weights out of PyTorch's figure.
         shown = size if size >= LEFTOVER_BYTES else None
-        model = Listed(self.traits.name, shown, busy=queued > 0, loads=seen.jobs, doubtful=not (shown or queued))
+        await self._read_running_job(queued, job)
+        model = Listed(
+            self.traits.name,
+            shown,
+            busy=queued > 0,
+            loads=seen.jobs,
+            doubtful=not (shown or queued),
+            calls_ports=self._running.calls_ports if self._running else frozenset(),
+        )
         self._listed = [model] if on_gpus else []
         return self._listed
 
@@ -115,6 +134,20 @@ class ComfyUi(HttpAdapter):
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         on_cpu = all(device.type == "cpu" for device in (await self.get("/system_stats", Stats, headers)).devices)
         return Load(self.traits.name, variant=use.options or "", device="elsewhere" if on_cpu else "gpu")
+
+    async def _read_running_job(self, queued: int, last_job: str | None) -> None:
+        """Reads each workflow once, since it may have come around the gate or before vrammon started."""
+        if self._running and (not queued or self._running.follows != last_job):
+            self._running = None
+        if self._running or not queued or not self.settings.gates:
+            return
+        try:
+            jobs = (await self.get("/queue", Jobs)).queue_running
+        except CallError:  # The reply has every queued workflow, and may be too large.
+            self._running = RunningJob(last_job)
+            return
+        for _, _, workflow, *_ in (job for job in jobs if len(job) > 2):
+            self._running = RunningJob(last_job, read_workflow(bytes(workflow)).ports)
 
     async def _last_job(self) -> tuple[str | None, bool]:
         """Its id, which is empty before the first and None if that cannot be read, and whether it ran out of memory."""

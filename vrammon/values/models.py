@@ -66,6 +66,7 @@ class Listed(Model, frozen=True):
     options: str | None = None  # those of a `Use` that it is known to serve as it is
     expires_at: float | None = None  # When its server will unload it unless it is used, on the monotonic clock.
     landed_on: tuple[str, ...] = ()  # The GPUs on which the policy saw its load take memory.
+    calls_ports: frozenset[int] = frozenset()  # The ports that the workflow of its running job names.
     doubtful: bool = False  # only its processes can show whether it holds anything
     obstacle: str | None = None  # why it cannot be unloaded safely
     if_nothing_is_freed: str | None = None  # the obstacle that an unload without effect would prove

@@ -18,6 +18,7 @@ class ComfyUi(StandIn):
 
     def __init__(self, card=None):
         super().__init__(card)
+        self._workflows = {}  # Those of the jobs in its queue, by id.
         self.history, self._must_free, self._worker = {}, False, threading.Lock()
 
     def route(self, request):
@@ -27,6 +28,9 @@ class ComfyUi(StandIn):
         match request.method, request.path.removeprefix("/api"):
             case "GET", "/prompt":
                 return 200, {"exec_info": {"queue_remaining": self.queued}}
+            case "GET", "/queue":
+                jobs = [[0, job, workflow, {}, []] for job, workflow in list(self._workflows.items())]
+                return 200, {"queue_running": jobs[:1], "queue_pending": jobs[1:]}
             case "GET", "/system_stats":
                 return 200, {"system": {"os": "linux", "comfyui_version": "0.23.0"}, "devices": [self._device()]}
             case "GET", "/ws":
@@ -36,15 +40,18 @@ class ComfyUi(StandIn):
             case "POST", "/prompt" if not (request.body or {}).get("prompt"):
                 return 400, {"error": {"type": "no_prompt", "message": "No prompt provided"}, "node_errors": {}}
             case "POST", "/prompt":
-                return 200, {"prompt_id": self.submit(), "number": len(self.history), "node_errors": {}}
+                job = self.submit(request.body["prompt"])
+                return 200, {"prompt_id": job, "number": len(self.history), "node_errors": {}}
             case "POST", "/free":
                 self._must_free = self._must_free or bool(request.body.get("free_memory"))
                 self._obey_flags()
                 return 200, b""
         return super().route(request)
 
-    def submit(self):
-        job, self.queued = str(uuid.uuid4()), self.queued + 1
+    def submit(self, workflow=None):
+        job = str(uuid.uuid4())
+        self._workflows[job] = workflow or {}
+        self.queued += 1
         threading.Thread(target=self._work, args=(job,), daemon=True).start()
         return job
 
@@ -81,5 +88,6 @@ class ComfyUi(StandIn):
                 self.drop("checkpoint")
             messages = [["execution_success", {}] if fits else ["execution_error", OUT_OF_MEMORY]]
             self.history[job] = {"status": {"status_str": "success" if fits else "error", "messages": messages}}
+            del self._workflows[job]
             self.queued -= 1
             self._obey_flags()

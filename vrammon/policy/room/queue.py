@@ -164,7 +164,10 @@ def lending_job(state: State, demand: Demand) -> ModelRecord | None:
         return None
     server = state.servers[demand.kind.server]
     for model in state.loading.values():
-        if model.attempt and model.server is not server and model.attempt.calls_ports & server.traits.gate_ports:
+        if model.attempt is None or model.server is server:
+            continue
+        listed_ports = model.listed.calls_ports if model.listed else frozenset()
+        if (model.attempt.calls_ports | listed_ports) & server.traits.gate_ports:
             return model
     return None
 
