@@ -175,6 +175,18 @@ def test_a_client_that_times_out_and_retries_is_served_when_the_running_requests
     assert retry.forwarded_at - first[0].made_at <= 18 + SLACK_S
 
 
+def test_a_retry_is_served_although_its_first_try_was_left_to_its_own_server():
+    world = two_servers([], turn="5s")
+    saturate(world, "ollama", "chat", 18, workers=4)
+    first = world.run(21).request("ollama", "embed")
+    world.run(12).give_up(first)
+    retry = world.run(3).request("ollama", "embed")
+    world.run(12)
+
+    assert first.forwarded_at
+    assert retry.outcome == "served"
+
+
 def test_nothing_is_evicted_for_a_client_that_does_not_retry():
     world, chats = busy_with_long_chats()
     embedding = world.request("llama", "embed")

@@ -41,6 +41,7 @@ def see_examined(demand: Demand, event: Examined) -> None:
 def end(state: State, ticket: int) -> None:
     """Forgets a demand whose maker has finished, or has left."""
     if ticket in state.running:
+        queue.keep_place_of_forwarded(state, state.running[ticket])
         running.end(state, ticket)
     elif demand := state.demands.pop(ticket, None):
         queue.keep_place(state, demand)

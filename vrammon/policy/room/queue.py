@@ -8,7 +8,7 @@ from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import sizes
 from vrammon.policy.room.ledger import Ledger, ledger_of
 from vrammon.policy.state.demand import Demand, KeptPlace, Wait
-from vrammon.policy.state.model import ModelRecord
+from vrammon.policy.state.model import ModelRecord, RunningRequest
 from vrammon.policy.state.store import State
 from vrammon.settings.entries import ModelRule
 from vrammon.values.demands import GateRequest
@@ -134,6 +134,19 @@ def closer_of(state: State, model: ModelRecord, asker: Demand) -> str | None:
         if model.listed and loading is not model and _is_swapped_for(state, model, loading):
             return loading.name
     return None
+
+
+def keep_place_of_forwarded(state: State, request: RunningRequest) -> None:
+    """Keeps the place of a request that its client gave up while its server was waiting to swap for it."""
+    attempt = request.attempt
+    if attempt is None or state.now - attempt.began_at < KEPT_PLACE_S or request.models[0].phase != "loading":
+        return
+    loading = request.models[0]
+    busy = (model for model in loading.server.models.values() if model is not loading and model.is_busy)
+    if closes := frozenset(model.key for model in busy if _is_swapped_for(state, model, loading)):
+        request.demand.closes = closes
+        request.demand.waiting_for = "Waiting for its server to swap"
+        keep_place(state, request.demand)
 
 
 def keep_place(state: State, demand: Demand) -> None:
