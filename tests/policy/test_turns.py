@@ -67,7 +67,7 @@ def test_it_fails_open(why):
     world = resident(gated(settings={"eviction": {"dry_run": why == "dry run"}}), "a").run(60)
     world.blind = why == "unknown"
     world.order(Pause(60 if why == "paused" else None))
-    ticket = ask(world, "b")
+    ticket = ask(world.run(6), "b")
     assert world.run(0.1).unloads == [] and ticket.forwarded_at
 
 

@@ -51,6 +51,8 @@ def _plan(state: State, demand: Demand, request: GateRequest, server: ServerReco
         return _plan_for_resident(state, demand, request, model, waiting)
     if model and model.key in waiting.awaited:
         return _follow(demand, model, waiting)
+    if load and not server.up and state.now - server.answered_at >= loading.SILENCE_S:
+        return _plan_without_list(state, demand, server)
     # Nothing is evicted for a server that has stopped answering since it was asked.
     if examination is None or load is None or server.failed_at > examination.asked_at:
         return _examine(state, demand, server)
@@ -63,6 +65,15 @@ def _plan(state: State, demand: Demand, request: GateRequest, server: ServerReco
     if isinstance(result, Evict | Wait):
         waiting.awaited[model.key] = demand, result if isinstance(result, Wait) else Wait()
     return result
+
+
+def _plan_without_list(state: State, demand: Demand, server: ServerRecord) -> Plan:
+    """Serves a client whose server answers it but not vrammon, as when only the client has the key."""
+    if server.failed_at < demand.made_at or not demand.observation.count:
+        return observe(state, demand, {server.traits.address})  # The server may only just have started.
+    # The model may be loaded already, and every request would then evict for nothing.
+    running.tell_of_no_room(state, demand, server, f"its server's models cannot be listed: {server.cause}")
+    return running.forward(state, demand, None)
 
 
 def _examine(state: State, demand: Demand, server: ServerRecord) -> Wait:

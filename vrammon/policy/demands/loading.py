@@ -20,6 +20,7 @@ from vrammon.values.models import Load
 from vrammon.values.text import size_text
 
 SILENCE_S = 30.0  # A server that has stopped answering is waited for this long, since its models could then be evicted.
+UNREADABLE_S = 5.0  # A GPU that has just become unreadable is waited for this long, since one reading may fail.
 MOST_NAMED = 3
 
 
@@ -28,6 +29,8 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
         return Wait(f"Waiting for {model.name} to load with other options", is_for_others=True)
     fit = assess(state, demand, model, load, waiting)
     if fit is None:
+        if _has_just_become_unreadable(state, model, load) and not _is_passive(state, model):
+            return Wait("Waiting for the GPU's memory to be readable again")
         return _admit_without_room(state, demand, model, load)
     _describe(demand, fit)
     swap = swapping.expect(state, demand, fit)
@@ -100,6 +103,11 @@ def is_overdrawn(state: State, model: ModelRecord) -> bool:
 def is_past_own_limit(state: State, demand: Demand) -> bool:
     limit_s = queue.rule_of(state, demand).max_wait_s
     return limit_s is not None and state.now >= demand.made_at + limit_s
+
+
+def _has_just_become_unreadable(state: State, model: ModelRecord, load: Load) -> bool:
+    gpus = fitting.gpus_for(state, model, load, sizes.need_of(state, model, load))
+    return any(gpu.free is None and state.now - gpu.known_at < UNREADABLE_S for gpu in gpus)
 
 
 def _borrow(state: State, demand: Demand, books: Ledger) -> None:

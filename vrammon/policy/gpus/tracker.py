@@ -86,6 +86,7 @@ class GpuTracker:
         self.pool: PagePool | None = None
         self.rehearsed: dict[Key, int | None] = {}  # A dry run's victims, with their sizes.
         self.stalled_at: Baseline | None = None  # Evictions freed nothing, so only growth from here evicts.
+        self.known_at = float("-inf")  # When its free memory was last known.
         self.moved_at = measure.at
         self.fell_at = measure.at
         self.loads_stand_at: object = None  # A mark of how far its loads have come. None while there is none.
@@ -180,6 +181,8 @@ class GpuTracker:
         if abs(self.in_use - self._steady_at_bytes) > STEADY_BYTES:
             self._steady_at_bytes = self.in_use
             self.steady_since = gpu.at
+        if self.free is not None:
+            self.known_at = now
         if gpu.available is None:
             self._recent.clear()
             return
