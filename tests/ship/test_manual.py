@@ -163,7 +163,7 @@ class TestRecipes:
         assert "--gpu-memory-utilization 0.66" in done.stderr
 
     def test_a_game(self, ollama):
-        assert (self.run("A game beside Ollama").stdout, ollama.unloaded) == ("0 \n", ["older"])
+        assert (self.run("A game beside Ollama").stdout, sorted(ollama.unloaded)) == ("0 \n", ["newer", "older"])
 
     def test_each_comfyui_job(self, ollama, folder, card, standins):
         comfyui = standins.start(ComfyUi, card)
