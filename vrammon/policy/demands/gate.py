@@ -130,7 +130,7 @@ def _may_fill(state: State, model: ModelRecord, request: GateRequest) -> bool:
     if not model.traits.is_service or request.purpose != "request" or model.attempt or model.usage.requests:
         return False
     gpus = state.gpus_of(model)
-    if not model.copy.is_empty and not any(holdings.is_sized(model, gpu) for gpu in gpus):
+    if model.copy.has_worked and not any(holdings.is_sized(model, gpu) for gpu in gpus):
         return False
     size = sizes.need_of(state, model, Load(model.name)).bytes or 0
     return sum(holdings.held_by(model, gpu) for gpu in gpus) < UNFILLED_SHARE * size

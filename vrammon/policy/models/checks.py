@@ -37,7 +37,8 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     held = sum(holdings.held_by(model, gpu) for gpu in gpus)
     verdict = _classify(model, attempt, measurement, gpus)
     copy = model.copy
-    copy.is_empty = verdict.outcome == "cpu" and model.traits.is_service and not attempt.has_work
+    copy.has_worked = attempt.has_work
+    copy.is_empty = verdict.outcome == "cpu" and _may_be_unfilled(model, attempt)
     if copy.is_empty:
         verdict = Verdict("unknown")
     attempt.outcome = verdict.outcome
@@ -133,10 +134,19 @@ def _locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement:
     growth = _on_likely_gpus(tallies.growth(state, model, attempt.tally), attempt)
     if measurement and measurement.source == "counters":
         model.copy.counted = growth
-    elif not model.listed.on_cpu and attempt.need.source == "measured" and not model.traits.queues_jobs:
+    elif not model.listed.on_cpu and _repeats_a_measured_load(model, attempt):
         model.copy.counted = dict(attempt.promise.lasting)  # It took what it took the last time.
     model.copy.gpus = tuple(growth) or model.copy.gpus
     state.join()
+
+
+def _repeats_a_measured_load(model: ModelRecord, attempt: LoadAttempt) -> bool:
+    return attempt.need.source == "measured" and not model.traits.queues_jobs and not _may_be_unfilled(model, attempt)
+
+
+def _may_be_unfilled(model: ModelRecord, attempt: LoadAttempt) -> bool:
+    """Whether it is a service that may take its memory only with its first work."""
+    return model.traits.is_service and not attempt.has_work
 
 
 def _gpus_seen_by(state: State, model: ModelRecord, attempt: LoadAttempt) -> list[GpuTracker]:

@@ -107,6 +107,7 @@ class LoadedCopy:
     short_room: int | None = None  # The room that it had, if it may be partly on the CPU for want of more.
     fits_since: float | None = None  # Since when there has been room for the part that is on the CPU.
     is_borrowed: bool = False  # It is in memory that was promised to the job that called it.
+    has_worked: bool = False  # A request that is more than a fetch of a page has had room made for it.
     is_empty: bool = False  # It is a service that has had no work, and has taken no memory yet.
     hangs: bool = False  # Its load has stopped making progress.
 
