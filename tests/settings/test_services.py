@@ -51,6 +51,9 @@ def test_a_name_is_never_an_option_a_pattern_a_path_or_a_command(key, name):
         (SERVICE | {"unit": "a", "url": None}, "url: is missing"),
         (SERVICE | {"unit": "a", "health": "http://127.0.0.1/health"}, "health: must be one exact path"),
         (SERVICE | {"unit": "a", "passive": ["/v1/*"]}, "passive: must be one exact path"),
+        (SERVICE | {"unit": "a", "health": "off"}, "health: 'off' is no path"),
+        (SERVICE | {"unit": "a", "passive": "none"}, "passive: 'none' is no path"),
+        (SERVICE | {"unit": "a", "passive": "/v1/models,/props"}, "passive: .*in brackets"),
         (SERVICE | {"unit": "a", "passive": ["/a"] * 33}, "the most is 32"),
         (SERVICE | {"unit": "a", "test": "true"}, "test: unknown key"),
         (COMMAND | {"gate": "8880"}, "url: is missing"),
@@ -66,3 +69,10 @@ def test_a_wrong_entry_says_what_is_right(entry, message):
 def test_a_command_without_a_url_keeps_its_defaults():
     server = read(COMMAND)
     assert (server.url, server.passive, server.timeout_s) == ("", (), 60)
+
+
+@pytest.mark.parametrize("key", ["unit", "container"])
+def test_one_unit_or_container_is_not_two_services(key):
+    servers = [SERVICE | {key: "speech", "name": name, "url": f"127.0.0.1:{port}"} for port, name in enumerate("ab", 1)]
+    with pytest.raises(ConfigError, match="a stop would end both"):
+        Settings.from_dict({"servers": servers})

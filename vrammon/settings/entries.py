@@ -124,7 +124,11 @@ def _with_http_paths(entry: Section, server: ServerSettings) -> ServerSettings:
 
 def _http_path(text: str) -> str:
     path = word(text)
-    if not re.fullmatch(r"[\w.~/@:+,=-]+", path, re.ASCII) or "://" in path:
+    if path.lower() in (*units.YES, *units.NO, "none"):
+        raise ValueError(f"{path!r} is no path; give one such as /health, leave the key out, or write `passive: []`")
+    if "," in path:
+        raise ValueError("must be one exact path; put the paths of `passive` in brackets, as in [/v1/models, /props]")
+    if not re.fullmatch(r"[\w.~/@:+=-]+", path, re.ASCII) or "://" in path:
         raise ValueError("must be one exact path, such as /health, with no host, query or pattern")
     return "/" + path.removeprefix("/")
 

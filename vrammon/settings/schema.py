@@ -136,11 +136,18 @@ def _read_servers(top: Section, listen: tuple[str, int] | None) -> tuple[ServerS
             raise entry.error("name", f"two servers are called {server.name!r}; give each its own `name`")
         if server.url and any(server.url == other.url for other in servers[:place]):
             raise entry.error("url", "another server has the same URL; list each server once")
+        if twin := next((other for other in servers[:place] if _is_same_service(server, other)), None):
+            runs_in = server.unit or server.container
+            raise entry.error(None, f"{twin.name} runs in {runs_in} too, so a stop would end both; list it once")
         for gate, (address, owner) in product(server.gates, taken.items()):
             if overlap(gate, address):
                 raise entry.error("gate", f"{address_text(gate)} is {owner}; give it a port of its own")
         taken |= dict.fromkeys(server.gates, f"the gate of {server.name}")
     return servers
+
+
+def _is_same_service(one: ServerSettings, other: ServerSettings) -> bool:
+    return one.kind == other.kind == "service" and (one.unit, one.container) == (other.unit, other.container)
 
 
 def _read_gpus(section: Section, shared_thresholds: Section) -> dict[str, GpuSettings]:
