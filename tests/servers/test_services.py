@@ -241,6 +241,22 @@ class TestCommandWithUrl:
         await adapt(entry).restore("tts")
         assert not [command for command in managers.commands if "start" in command]
 
+    async def test_nor_while_the_first_copy_has_yet_to_open_its_port(self, entry, adapt, folder):
+        runs = folder / "runs"
+        commands = {"test": ["test", "-e", str(runs)], "restore": ["false"], "unload": ["true"]}
+        adapter = adapt(entry | commands | {"timeout": "1s"})
+        assert await listed(adapter) == []
+        runs.touch()
+        with pytest.raises(CallError, match="not ready"):
+            await adapter.restore("tts")
+
+    async def test_one_that_appears_late_and_then_ends_is_not_waited_for(self, entry, adapt, folder):
+        count = folder / "count"
+        runs_at_third_test = ["sh", "-c", f"echo >> {count}; test $(wc -l < {count}) = 3"]
+        adapter = adapt(entry | {"test": runs_at_third_test, "restore": ["true"], "timeout": "30s"})
+        with pytest.raises(CallError, match="ended before it was ready"):
+            await adapter.restore("tts")
+
     async def test_without_restore_it_is_left_to_load_by_itself(self, entry, adapt):
         traits = adapt(entry | {"restore": None}).traits
         assert (traits.needs_restore, traits.loadable) == (False, False)

@@ -10,6 +10,7 @@ TEST_TIMEOUT_S = 5.0  # `test` and `busy` run every 2 s.
 
 class Commands(Manager):
     start_is_repeatable = False  # A user's script may start a second copy.
+    start_timed_out = "`restore` did not return; it must start the server in the background"
 
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings.url)
@@ -40,7 +41,7 @@ class Commands(Manager):
 
 async def _do(argv: tuple[str, ...], timeout_s: float) -> None:
     if status := await _status(argv, timeout_s, spare_offspring=True):
-        raise CallError(f"{argv[0]} exited with status {status}")
+        raise CallError(f"{argv[0]} exited with status {status}; run it by hand to see why")
 
 
 async def _status(argv: tuple[str, ...], timeout_s: float, *, spare_offspring: bool) -> int:

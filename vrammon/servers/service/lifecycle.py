@@ -83,7 +83,8 @@ class Lifecycle:
     async def start(self) -> None:
         """Starts the service, and returns when it is ready. A start that fails leaves it stopped."""
         async with self._changing:
-            before = await self._current_state()
+            # A copy that someone else has just started shows no sign of that until it opens its port.
+            before = await (self._current_state() if self.manager.start_is_repeatable else self._ask())
             self.phase = "starting"
             self._running_since = time.monotonic()
             try:
@@ -114,7 +115,7 @@ class Lifecycle:
             if self.manager.start_is_repeatable or not was_running:
                 await self.manager.start(self._timeout_s)
         except CallTimeout:
-            raise self._too_slow("the command that starts it did not return") from None
+            raise self._too_slow(self.manager.start_timed_out) from None
         await self._forget_state()
         answer: str | None = "it did not answer"
         # The watch runs commands, so it is a task of its own that never delays a probe.
@@ -135,7 +136,7 @@ class Lifecycle:
         has_run = False
         while True:
             with suppress(CallError):  # The probe still decides if the manager cannot answer.
-                state = await self._current_state()
+                state = await (self._current_state() if has_run else self._ask())
                 if not state.is_running and (state.failure or has_run):
                     return state.failure or "it ended before it was ready; see its log"
                 has_run = has_run or state.is_running

@@ -32,6 +32,7 @@ class Manager(ABC):
     """Starts and stops one service. Every call may raise CallError, whose text has the remedy."""
 
     start_is_repeatable = True  # A start does no harm while the service runs.
+    start_timed_out = "the command that starts it did not return"
 
     def __init__(self, url: str) -> None:
         self._url = url
