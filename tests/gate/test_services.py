@@ -11,6 +11,8 @@ from tests.support.waiting import soon
 from vrammon.cli.top_view import frame
 from vrammon.control.messages import Done
 from vrammon.gate import passive_replies
+from vrammon.monitor import loader
+from vrammon.policy.demands import restore
 
 SPEECH = "/v1/audio/speech"
 MODELS = "/v1/models"
@@ -42,6 +44,10 @@ def gated(service, **more):
 async def get(rig, service, path, method="GET", **headers):
     async with rig.session.request(method, rig.gate(service) + path, headers=headers) as reply:
         return reply.status, await reply.read()
+
+
+async def load(rig, name):
+    return await loader.load_by_name(rig.daemon.watcher, name, print)
 
 
 def lifecycle(rig, service):
@@ -107,6 +113,29 @@ async def test_a_failed_start_gives_503_with_the_remedy(managers, rig, tts):
     assert b"journalctl --user -u tts.service" in body
 
 
+async def test_a_failed_start_is_shown_and_once_it_is_mended_room_is_made_again(managers, rig, tts, ollama):
+    tts.behaviour = "crash"
+    await rig.start(gated(tts), ollama, eviction={"turn": 0})
+    assert await rig.ask(tts, {}, SPEECH) == 503
+    await soon(lambda: rig.daemon.status().servers[0].failed_loads == ("tts",))
+
+    tts.behaviour = "fine"
+    assert await rig.ask(ollama, "chat") == 200
+    assert (await load(rig, "tts")).refusal == ()
+    assert ollama.unloaded == ["chat"]
+
+
+async def test_a_request_during_the_pause_after_a_failed_start_is_told_how_long_it_is(managers, rig, tts, monkeypatch):
+    monkeypatch.setattr(restore, "REQUEST_RETRY_S", 300)
+    tts.behaviour = "crash"
+    await rig.start(gated(tts))
+    await get(rig, tts, SPEECH)
+    await soon(lambda: not rig.gpu.models)
+    status, body = await get(rig, tts, SPEECH)
+    assert (status, tts.starts) == (503, 1)
+    assert b"A request can start it again in " in body
+
+
 async def test_nothing_is_evicted_for_a_missing_unit_and_one_that_appears_is_used_at_once(managers, rig, tts, ollama):
     ollama.load("chat", 14)
     own_folder = managers.folder / "systemctl/tts.service"
@@ -115,6 +144,7 @@ async def test_nothing_is_evicted_for_a_missing_unit_and_one_that_appears_is_use
     for path in (SPEECH, "/health"):
         status, body = await get(rig, tts, path)
         assert (status, b"systemd has no unit tts.service" in body) == (503, True)
+    assert "systemd has no unit tts.service" in (await load(rig, "tts")).refusal[0]
     assert ollama.unloaded == []
 
     (managers.folder / "hidden").rename(own_folder)

@@ -125,6 +125,8 @@ def load_failed(state: State, server: ServerRecord, model: str, *, is_news: bool
 def wait_expired(state: State, demand: Demand, waiting_for: str) -> str:
     """Announces that a demand's time has run out, and returns the sentence for whoever made it."""
     failure = "did not finish" if isinstance(demand.kind, UnloadDemand) else "got no room"
+    if demand.awaits_restore:
+        failure = "was not ready"
     waited = span_text(min(state.now, demand.deadline) - demand.made_at)
     reason = waiting_for or "Waiting for a model to unload"
     was = f"was {reason[0].lower()}{reason[1:]}"

@@ -222,7 +222,8 @@ def _just_fallen_silent(state: State, fit: Fit) -> ServerRecord | None:
 
 def _deserves_everything(state: State, fit: Fit, most: int) -> bool:
     """Whether a load that is not known to fit should get all the room that can be made."""
-    if sizes.has_failed_with(state, fit.model, fit.load, most):
+    # A service has a pause after each failed start instead, and its fault may have been mended since.
+    if sizes.has_failed_with(state, fit.model, fit.load, most) and not fit.model.traits.is_service:
         return False
     return fit.need.least <= most or sizes.spills(fit.model, fit.load)
 

@@ -1,5 +1,7 @@
 """Brings back a model that does not come back by itself: for a request, or once there has been room for long enough."""
 
+import math
+
 from vrammon.policy import notifications
 from vrammon.policy.actions import Restore
 from vrammon.policy.gpus.levels import is_critical, level_of, under_floor, with_more_available
@@ -53,7 +55,11 @@ def why_it_is_not_ready(state: State, demand: Demand, model: ModelRecord) -> Wai
         return _wait_for_start(model)
     if restoration.error and (demand.awaits_restore or _is_backing_off(state, demand, model)):
         verb = "started" if model.traits.is_service else "woken"
-        return Answer(refusal=(f"{model.name} could not be {verb}: {restoration.error}",))
+        refusal = f"{model.name} could not be {verb}: {restoration.error}"
+        if not demand.awaits_restore:
+            left_s = math.ceil(_end_of_pause(model, REQUEST_RETRY_S, LAST_REQUEST_RETRY_S) - state.now)
+            refusal += f". A request can start it again in {span_text(left_s)}, and `vrammon load` at once"
+        return Answer(refusal=(refusal,))
     if model.traits.is_service and model.listed and model.listed.loading and not demand.awaits_restore:
         return start_for(state, demand, model)  # Something else has started it. A restore waits until it is ready.
     return None
@@ -69,6 +75,8 @@ def see_answer(state: State, model: ModelRecord, error: str | None) -> None:
     interrupt(state)  # The other stopped models may have counted on the same bytes.
     if error:
         state.log("warning", "restore failed", server=model.traits.name, model=model.name, cause=error)
+        if model.traits.is_service:
+            notifications.load_failed(state, model.server, model.name)
         attempts.end(state, model, "failed")
         return
     gpus = state.gpus_of(model) or state.home_of(model.server)
@@ -145,19 +153,19 @@ def _is_backing_off(state: State, demand: Demand, model: ModelRecord) -> bool:
         return False
     if isinstance(demand.kind, GateRequest) and demand.kind.purpose == "load":
         return False
-    return _is_pausing(state, model, REQUEST_RETRY_S, LAST_REQUEST_RETRY_S)
+    return state.now < _end_of_pause(model, REQUEST_RETRY_S, LAST_REQUEST_RETRY_S)
 
 
-def _is_pausing(state: State, model: ModelRecord, first_s: float, longest_s: float) -> bool:
+def _end_of_pause(model: ModelRecord, first_s: float, longest_s: float) -> float:
     restoration = model.restoration
     if not restoration.tries:
-        return False
-    pause_s = min(first_s * 2 ** min(restoration.tries - 1, 8), longest_s)
-    return bool(state.now < restoration.answered_at + pause_s)
+        return NEVER
+    pause_s: float = min(first_s * 2 ** min(restoration.tries - 1, 8), longest_s)
+    return restoration.answered_at + pause_s
 
 
 def _is_due(state: State, model: ModelRecord) -> bool:
-    if model.stopped is None or _is_pausing(state, model, RETRY_S, LAST_RETRY_S):
+    if model.stopped is None or state.now < _end_of_pause(model, RETRY_S, LAST_RETRY_S):
         return False
     if model.history.obstacle:
         return True  # It freed nothing, so it needs no room, and it hangs its requests meanwhile.

@@ -62,6 +62,10 @@ class Service(HttpAdapter):
     async def load(self, use: Use) -> None:
         await self.lifecycle.start()
 
+    async def examine(self, use: Use, gpu_bytes: int) -> Load | None:
+        await self.lifecycle.check()  # Nothing is evicted for a unit or container that is known to be missing.
+        return await super().examine(use, gpu_bytes)
+
     def use_of(self, call: Call) -> Use | None:
         return Use(self.traits.name, may_be_light=call.method in ("GET", "HEAD", "OPTIONS"))
 
