@@ -64,6 +64,8 @@ class Checks:
         is_near = abs(device["total"] - seen["total"]) <= TOTAL_ERROR * seen["total"]
         yield Row("Size", f"{mib(seen['total'])}, by PyTorch", mib(device["total"]), is_near)
         self.servers = [self.rig.server_entry("first"), self.rig.server_entry("second", gate=self.rig.ports["gate"])]
+        # They speak Ollama's API, but unlike Ollama they would not move to a freer GPU.
+        self.servers = [entry | {"gpus": [self.id]} for entry in self.servers]
         self.rig.reload(servers=self.servers)
 
     def readings(self, size):

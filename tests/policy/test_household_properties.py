@@ -9,6 +9,9 @@ from tests.support.stories.household import LAYOUTS, LONG_CONTEXT, MAX_WAIT_S, H
 from tests.support.world.referee import describe
 from vrammon.values.text import GIB
 
+# One worker runs them all, so that the stories are played once.
+pytestmark = pytest.mark.xdist_group("households")
+
 
 @pytest.fixture
 def stories():

@@ -14,6 +14,9 @@ from tests.support.world import World
 from vrammon.policy import actions
 from vrammon.values.text import GIB
 
+# One worker runs them all, so that the stories are played once.
+pytestmark = pytest.mark.xdist_group("stories")
+
 
 @pytest.fixture
 def stories():
