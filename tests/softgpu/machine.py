@@ -11,18 +11,20 @@ from tests.softgpu.sysfs import Sysfs
 from tests.support.product import Product
 from tests.support.real_servers import MOST_RAM
 from tests.support.waiting import eventually, free_port
-from vrammon.values.text import MIB
+from vrammon.values.text import GIB, MIB
 
 # Seconds by which the counters may lag behind the pool. A load takes much longer.
 PUBLISH_S = 0.02
 # Seconds between checks of the runners' RAM, in which they can fill a few hundred MiB.
 CHECK_RAM_S = 0.2
+# The host RAM that each card may borrow. Only the game in programs.py does.
+GTT_BYTES = 32 * GIB
 
 
 class Machine:
     """Everything that is started on it stops when its `with` block ends. The logs are in `folder`.
 
-    visible      Whether vrammon can see the processes and their fdinfo.
+    visible      Whether vrammon can see the processes and their fdinfo. With "kfd", it sees their sizes in KFD.
     context_mib  What a runtime takes on a card beside its buffers.
     step_ms      How long a token takes, at least.
     computes     Whether the arithmetic is really done. The buffers are then real RAM.
@@ -40,8 +42,9 @@ class Machine:
         }
         if computes:
             environment["SOFTGPU_COMPUTES"] = "1"
-        self.pool = Pool(folder / "pool", [size * MIB for size in card_mib])
-        self.sysfs = Sysfs(folder / "root", self.pool, visible)
+        self.pool = Pool.create(folder / "pool", [size * MIB for size in card_mib])
+        self.gtt = Pool.create(folder / "pool/gtt", [GTT_BYTES] * len(card_mib))
+        self.sysfs = Sysfs(folder / "root", self.pool, self.gtt, visible)
         self.gpus = self.sysfs.gpus
         self.ollama = Ollama(folder, self.models, environment)
         self.llama = Llama(folder, self.models, environment)

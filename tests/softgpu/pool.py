@@ -21,11 +21,15 @@ def pack(sizes):
 
 
 class Pool:
-    def __init__(self, folder, sizes):
+    def __init__(self, folder):
         self.folder = folder
-        self.sizes = sizes
+        self.sizes = [size for size in RECORD.unpack((folder / "sizes").read_bytes()) if size]
+
+    @classmethod
+    def create(cls, folder, sizes):
         (folder / "clients").mkdir(parents=True)
         (folder / "sizes").write_bytes(pack(sizes))
+        return cls(folder)
 
     def holders(self):
         """Returns the bytes that each process holds on each card, by its pid."""
@@ -51,30 +55,44 @@ class Pool:
             yield
 
 
-class Game:
-    """A process that holds memory, and that no server lists."""
+class Client:
+    """The memory that one process holds in a pool."""
 
-    def __init__(self, pool, on_change):
+    def __init__(self, pool, pid):
         self._pool = pool
-        self._on_change = on_change
-        # It waits for its input, so it cannot outlive the tests.
-        self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
-        self._file = (pool.folder / f"clients/{self.process.pid}").open("wb")
+        self._pid = pid
+        self._file = (pool.folder / f"clients/{pid}").open("wb")
         fcntl.flock(self._file, fcntl.LOCK_EX)
 
     def hold(self, *mib):
         """Holds this much on each card from now on. Raises MemoryError, and changes nothing, if that does not fit."""
         wanted = [each * MIB for each in mib]
         with self._pool.locked():
-            others = [sizes for pid, sizes in self._pool.holders().items() if pid != self.process.pid]
+            others = [sizes for pid, sizes in self._pool.holders().items() if pid != self._pid]
             for card, size in enumerate(wanted):
                 if size + sum(sizes[card] for sizes in others) > self._pool.sizes[card]:
-                    raise MemoryError(f"card {card} has no room for a game of {size // MIB} MiB")
+                    raise MemoryError(f"card {card} has no room for {size // MIB} MiB")
             os.pwrite(self._file.fileno(), pack(wanted), 0)
+
+    def close(self):
+        self._file.close()
+
+
+class Game:
+    """A process that holds memory, and that no server lists."""
+
+    def __init__(self, pool, on_change):
+        self._on_change = on_change
+        # It waits for its input, so it cannot outlive the tests.
+        self.process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        self._client = Client(pool, self.process.pid)
+
+    def hold(self, *mib):
+        self._client.hold(*mib)
         self._on_change()
 
     def stop(self):
-        self._file.close()
+        self._client.close()
         self.process.stdin.close()
         self.process.wait()
         self._on_change()

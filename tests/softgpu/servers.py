@@ -39,16 +39,22 @@ class Server:
     """What both servers share. Any thread may send requests."""
 
     def __init__(self, kind, log, environment):
-        self.port = free_port()
-        super().__init__(kind, f"http://127.0.0.1:{self.port}", process=None)
+        super().__init__(kind, url=None, process=None)
+        self.use_port(free_port())
         self.log = log
         # The gate's URL while the daemon has a gate before this server.
         self.gate = None
         self._environment = environment
         self._running = ExitStack()
 
+    def use_port(self, port):
+        """Chooses the port for the next start."""
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.entry["url"] = self.url
+
     def _start(self, argv, environment, ready_path):
-        server = serving(argv, self._environment | environment, self.url + ready_path, self.log.path)
+        server = serving(argv, environment, self.url + ready_path, self.log.path)
         self.process = self._running.enter_context(server)
 
     def stop(self):
@@ -109,6 +115,11 @@ class Ollama(Server, RealOllama):
         super().__init__("ollama", OllamaLog(folder / "ollama.log", models_by_blob), environment)
 
     def start(self, **variables):
+        argv, environment = self.command()
+        self._start(argv, environment | variables, "/api/version")
+
+    def command(self):
+        """Returns the arguments and the variables that start the server."""
         environment = {
             "OLLAMA_HOST": f"127.0.0.1:{self.port}",
             "OLLAMA_MODELS": str(self._store),
@@ -116,7 +127,7 @@ class Ollama(Server, RealOllama):
             "OLLAMA_NO_CLOUD": "1",
             "GGML_BACKEND_PATH": self._environment["LD_PRELOAD"],
         }
-        self._start([program("ollama"), "serve"], environment | variables, "/api/version")
+        return [program("ollama"), "serve"], self._environment | environment
 
     def loaded(self):
         return [name.removesuffix(":latest") for name in super().loaded()]
@@ -138,10 +149,15 @@ class Llama(Server, RealRouter):
         super().__init__("llama.cpp", RouterLog(folder / "llama.log"), environment)
 
     def start(self, *options, **variables):
+        argv, environment = self.command(*options)
+        self._start(argv, environment | variables, "/models")
+
+    def command(self, *options):
+        """Returns the arguments and the variables that start the server."""
         argv = [program("llama-server"), "--host", "127.0.0.1", "--port", self.port, "--models-dir", self._models]
         # The prompt cache would be real RAM. Below verbosity 4, the log does not say where the layers went.
         argv += ["--offline", "--threads", 1, "--cache-ram", 0, "--log-verbosity", 4, *options]
-        self._start([str(word) for word in argv], variables, "/models")
+        return [str(word) for word in argv], self._environment
 
     def loads(self):
         loads = super().loads()

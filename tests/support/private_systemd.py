@@ -118,7 +118,7 @@ def _child_cgroup(name):
 
 
 @contextmanager
-def booted(folder, readable=(), writable=()):
+def booted(folder, readable=(), writable=(), life_s=LIFE_S):
     """`folder/root` is the simulated machine whose /sys it gets. `folder/out` is its /out. It has no vrammon yet.
 
     The folders in `readable` and `writable` are seen inside at their own paths.
@@ -130,7 +130,7 @@ def booted(folder, readable=(), writable=()):
     _put(folder / "out/log", "")
     (folder / "out/log").chmod(0o666)
     (folder / "local").mkdir()
-    unshare = ["timeout", "--signal=KILL", str(LIFE_S), program("unshare"), *NAMESPACES, "--fork", "--kill-child"]
+    unshare = ["timeout", "--signal=KILL", str(life_s), program("unshare"), *NAMESPACES, "--fork", "--kill-child"]
     with _child_cgroup(folder.name) as cgroup:
         launcher = subprocess.Popen(
             [*unshare, "unshare", "--mount", "sh", BOOT_SCRIPT, folder],
