@@ -138,3 +138,15 @@ def test_doctor_finds_an_ollama_that_would_refuse_host_names(
     product.configure({"servers": [ollama.entry(**keys)]})
     remedies = [finding["remedy"] for finding in commands.json("doctor")["findings"]]
     assert any("`hosts: [" in remedy for remedy in remedies) == is_found
+
+
+def test_the_remedy_for_a_spill_in_a_dry_run_is_to_end_the_dry_run(product, commands, card, standins):
+    ollama = standins.start(Ollama, card)
+    daemon = product.start(quick(servers=[ollama.entry(gate="127.0.0.1:0")], eviction={"dry_run": True}))
+    card.hold("game", 15.75)
+    ollama.offered["large"] = 14
+    ollama.infer("large")
+    daemon.wait_for("spilled")
+
+    remedies = {each["problem"].split(":")[0]: each["remedy"] for each in commands.json("doctor")["findings"]}
+    assert "End the dry run" in remedies["large spilled"]

@@ -97,7 +97,7 @@ def test_a_launch_waits_for_an_answer_to_end_and_says_so():
     world.after(25, world.server.requests.clear)
     launch = world.launch(12)
     assert world.run(24) and launch.answer is None
-    assert "Waiting for model to finish its answer and unload" in launch.progress
+    assert launch.progress[-2:] == ["Waiting for model to unload", "Waiting for model to finish its answer and unload"]
     assert outcomes(world.run(5)) == [("model", "freed", 16)] and launch.granted
 
 

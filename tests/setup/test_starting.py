@@ -53,7 +53,7 @@ def test_beside_a_real_ollama_on_a_port_of_its_own_it_ends_with_an_answer_throug
 
 def test_as_a_user_it_shows_what_it_will_do_asks_once_and_starts_a_user_service(host, ollama_standin):
     done = host.run("setup", typed="\n")
-    before, after = done.stdout.split("Go on?")
+    before, after = done.stdout.split("Continue?")
     (server,) = vrammon.Settings.load(host.config).servers
     assert (
         host.config.read_text().splitlines()[-1] in before and str(host.config) in before and str(host.unit) in before
@@ -64,7 +64,7 @@ def test_as_a_user_it_shows_what_it_will_do_asks_once_and_starts_a_user_service(
     assert (
         f"give the gate port {ollama_standin.port}" in after and f"OLLAMA_HOST=127.0.0.1:{server.gates[0][1]}" in after
     )
-    assert "can make other servers' models go, and a gate is down while vrammon is" in " ".join(after.split())
+    assert "can make vrammon evict other servers' models. A gate is down while vrammon is" in " ".join(after.split())
 
 
 @pytest.mark.parametrize(("arguments", "typed", "status"), [((), "n\n", 1), ((), "", 1), (("--print",), "y\n", 0)])

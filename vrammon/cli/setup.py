@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vrammon.setup.proposal import Proposal
     from vrammon.setup.starting import Start
 
-NOT_CONFIRMED = "Nothing was done. `--yes` goes on without asking."
+NOT_CONFIRMED = "Nothing was done. `--yes` continues without asking."
 
 
 @click.command("setup")
@@ -95,7 +95,7 @@ def _carry_out(proposal: "Proposal", start: "Start", *, asks: bool) -> None:
     plan = [*telling.changes(proposal), *permitting.plan(permission), *start.plan]
     if plan:
         _say("", *plan)
-        if asks and not _ask("Go on?", default=True):
+        if asks and not _ask("Continue?", default=True):
             fail(NO, NOT_CONFIRMED)
     with _failing_with(NO, "It did not finish: "):
         start.before_writing()

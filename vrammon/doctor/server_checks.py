@@ -87,6 +87,8 @@ def loads_that_fell_short(exam: Examination) -> Iterator[Finding]:
         if server := ungated.get(name):
             line = f'gate: "{free_gate(server.kind, taken)}"'
             remedy = f"A gate makes room before a load. Add `{line}` to its entry, and send its clients there."
+        elif exam.status.dry_run:
+            remedy = "In a dry run, no gate makes room. End the dry run, and send this server's clients to its gate."
         yield Finding(f"server {name}", problem, remedy)
 
 

@@ -89,7 +89,7 @@ def open_gates(settings: Settings) -> Iterator[Finding]:
             yield Finding(
                 f"server {server.name}",
                 f"The gate of {server.name}, {' and '.join(exposed)}, is off loopback: whoever can reach it can "
-                "use that server, and make other servers' models go.",
+                "use that server, and make vrammon evict other servers' models.",
                 "Keep it behind a firewall, or give the server an API key.",
             )
 

@@ -60,7 +60,7 @@ def _with(service: Service) -> Start:
     plan = [f"A service will be installed as {service.path}."] * bool(service.unit_to_write())
     plan.append("The service will be enabled and started.")
     if not service.is_system:
-        notes = ["Without lingering it stops when you log out: `loginctl enable-linger` turns that on."]
+        notes = ["It stops when you log out, unless you run `loginctl enable-linger` once."]
     elif service.member:
         plan.append(f"It runs as the user vrammon, whose group {service.member} will join.")
         notes = [f"Only the vrammon group may unload and make room; {service.member} may from the next login."]

@@ -34,7 +34,7 @@ def findings(proposal: Proposal, *, gates: bool) -> Iterator[str]:
         elif each.sighting.process.pid not in offered:
             yield f"Left out {server_at}: {each.problem}."
         if each.obstacle:
-            yield f"  Its models cannot go yet: {each.obstacle}."
+            yield f"  Its models cannot be unloaded yet: {each.obstacle}."
     for offer in survey.offers:
         yield from _about_offer(offer)
     if not (proposal.entries or survey.settings.servers or any(offer.entry for offer in survey.offers)):
@@ -82,7 +82,7 @@ def changes(proposal: Proposal) -> Iterator[str]:
     before = proposal.survey.settings.eviction
     after = proposal.settings.eviction
     if proposal.entries:
-        yield f"This goes into {path}, under `servers`:"
+        yield f"This is added to {path}, under `servers`:"
         yield from (f"  - {flow_text(entry)}" for entry in proposal.entries)
     elif is_new:
         yield f"{path} will be made, with no servers."
@@ -115,8 +115,8 @@ def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
         yield from how_to_swap_ports(name, entry, proposal.survey)
     if gated:
         yield ""
-        yield "A gate makes room before a model loads. Whoever can reach a gate can make other"
-        yield "servers' models go, and a gate is down while vrammon is stopped."
+        yield "A gate makes room before a model loads. Whoever can reach a gate can make vrammon evict"
+        yield "other servers' models. A gate is down while vrammon is stopped."
     if proposal.settings.eviction.dry_run:
         yield ""
         yield "This is a dry run: `vrammon history` shows what would have been evicted, and nothing is."

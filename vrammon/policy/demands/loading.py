@@ -125,7 +125,8 @@ def _describe(demand: Demand, fit: Fit) -> None:
     demand.bytes = {each.gpu.id: share for each in fit.ledgers}
     sized = f" ({size_text(size)})" if size else ""
     demand.reason = f"room for {demand.who}{sized} was asked for"
-    gate = "its gate" if fit.model.traits.is_service else f"the gate of {fit.model.traits.name}"
+    server = fit.model.traits.name
+    gate = "its gate" if demand.who == server else f"the gate of {server}"
     demand.because = f"{demand.who} was asked for at {gate}"
 
 

@@ -197,9 +197,11 @@ def wait_for_work(model: ModelRecord) -> Wait:
 
 
 def wait_for_unload(model: ModelRecord) -> Wait:
-    if model.is_busy:
+    is_overdue = bool(model.eviction and model.eviction.overdue)
+    # Ollama lists even an idle model as busy for the moment that its unload takes.
+    if model.is_busy and (is_overdue or model.usage.requests):
         return Wait(f"Waiting for {model.name} to finish {_work_of(model)} and unload", is_for_others=True)
-    return Wait(f"Waiting for {model.name} to unload", is_for_others=bool(model.eviction and model.eviction.overdue))
+    return Wait(f"Waiting for {model.name} to unload", is_for_others=model.is_busy or is_overdue)
 
 
 def _work_of(model: ModelRecord) -> str:
