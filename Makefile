@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 PYTEST := -m pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
-SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes test-services
+SHIPPING_TESTS := test-install test-systemd test-deb test-kubernetes test-services test-guides
 
 HOME_DIR := $(PREFIX)/lib/vrammon
 DRAFT := $(DESTDIR)$(HOME_DIR).new

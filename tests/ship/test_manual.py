@@ -8,10 +8,10 @@ import weakref
 
 import click
 import pytest
-import yaml
 from msgspec import structs
 
 import vrammon
+from tests.ship.transcripts import Step
 from tests.support.machines import DGPU2, add_discrete
 from tests.support.product import REPOSITORY, VRAMMON
 from tests.support.standins import ComfyUi, Ollama
@@ -24,6 +24,18 @@ from vrammon.settings import entries, schema, thresholds
 from vrammon.values.text import GIB
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.parent.name == "guides"]
+
+
+def name_of(page):
+    return str(page.relative_to(REPOSITORY))
+
+
+def code_in(text):
+    """Returns the commands and the code spans of a page, one to a line, without its prose and its shown output."""
+    prompted = re.findall(r"^\$ .*", text, re.MULTILINE)
+    spans = re.findall(r"`[^`\n]+`", text)
+    return "\n".join([*prompted, *spans, *blocks(text, "sh"), *blocks(text, "text")])
 
 
 def section(page, heading):
@@ -65,9 +77,35 @@ def test_the_defaults_that_it_shows_are_the_defaults(folder):
     assert vrammon.Settings.load(folder / "shown.yaml") == vrammon.Settings()
 
 
-def test_every_yaml_example_is_valid():
-    examples = [block for page in PAGES for block in blocks(page.read_text(), "yaml")]
-    assert examples and all(vrammon.Settings.from_dict(yaml.load(block, yaml.BaseLoader)) for block in examples)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page.read_text(), "yaml")], ids=name_of)
+def test_every_yaml_example_is_a_valid_configuration(page, folder):
+    for example in blocks(page.read_text(), "yaml"):
+        (folder / "example.yaml").write_text(example)
+        assert isinstance(vrammon.Settings.load(folder / "example.yaml"), vrammon.Settings)
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=name_of)
+def test_a_guide_uses_only_commands_and_options_that_exist(guide):
+    calls = re.findall(r"(?:^|`|\$ |sudo |bin/)vrammon ([a-z-]+)([^`\n]*)", code_in(guide.read_text()), re.MULTILINE)
+    assert calls
+    for name, arguments in calls:
+        assert name in cli.COMMANDS
+        known = {option for parameter in cli.main.get_command(None, name).params for option in parameter.opts}
+        own_arguments = arguments.partition(" -- ")[0]
+        assert set(re.findall(r"--[a-z-]+", own_arguments)) <= known
+
+
+@pytest.mark.parametrize(
+    ("real_output", "is_shown"),
+    [
+        ("NAME\nchat   5.9 GB  100% GPU\n  at port 11434", True),
+        ("NAME\nchat   5.7 GB  54% GPU\n  at port 11434", False),
+        ("NAME\nchat   5.7 GB  100% GPU\n  at port 11435", False),
+        ("NAME\nchat   5.7 GB  100% GPU\n  at port 11434\nError", False),
+    ],
+)
+def test_a_guides_output_may_differ_only_in_unstable_figures_and_what_it_leaves_out(real_output, is_shown):
+    assert Step("ollama ps", "...\nchat 5.7 GB 100% GPU at port 11434\n").shows(real_output) == is_shown
 
 
 def test_every_event_field_kind_and_apu_is_named():
@@ -105,14 +143,14 @@ def test_the_commands_page_has_every_option():
         assert set(re.findall(r"--[a-z-]+", usage)) == options - {"--config", "--root", "--snapshot"}
 
 
-def test_every_link_leads_somewhere():
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = path or page.name
-            assert (page.parent / path).exists(), (page, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE)
-                assert anchor in {re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings}, anchor
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings}, path
 
 
 async def test_the_librarys_example_runs(card, capsys):
