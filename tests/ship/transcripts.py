@@ -11,6 +11,7 @@ UNSTABLE = re.compile(
     r"|\b[0-9a-f]{12}\b"  # the id of an Ollama model
     r"|[█░│]+"  # the bar of `status`
     r"|\d+ minutes from now"
+    r"|\d+ min \d+ s"
     r"|\b\d[\d.]* (?:GiB|MiB|GB|min|s)\b"
     r"|\b\d\d?%"  # This leaves 100% to be compared.
 )
