@@ -44,6 +44,8 @@ class Server:
         self.log = log
         # The gate's URL while the daemon has a gate before this server.
         self.gate = None
+        # Whether vrammon cannot read its environment, as when it runs as another user or in a container.
+        self.is_secretive = False
         self._environment = environment
         self._running = ExitStack()
 
@@ -54,6 +56,12 @@ class Server:
         self.entry["url"] = self.url
 
     def _start(self, argv, environment, ready_path):
+        if self.is_secretive:
+            # Root may read any environment, but vrammon looks for the process by its program's name.
+            link = self.log.path.with_suffix(".renamed")
+            link.unlink(missing_ok=True)
+            link.symlink_to(argv[0])
+            argv = [str(link), *argv[1:]]
         server = serving(argv, environment, self.url + ready_path, self.log.path)
         self.process = self._running.enter_context(server)
 

@@ -53,7 +53,7 @@ def unknown_gpus(exam: Examination) -> Iterator[Finding]:
     for gpu in sorted(exam.settings.gpus.keys() - present - {other.address for other in exam.facts.other_gpus}):
         yield Finding("configuration", f"`gpus` names {gpu}, which is not here.", remedy)
     untold = [server for server in exam.settings.servers if not server.gpus] if present else []
-    open_ones = {model.server for model in exam.view.status.unplaced if model.reason == GPU_UNKNOWN.text}
+    open_ones = {model.server for model in exam.status.unplaced if model.reason == GPU_UNKNOWN.text}
     for server in untold:
         remedy = gpus_key_remedy(exam.view.cards)
         if server.name in open_ones:

@@ -67,6 +67,7 @@ class Listed(Model, frozen=True):
     expires_at: float | None = None  # When its server will unload it unless it is used, on the monotonic clock.
     landed_on: tuple[str, ...] = ()  # The GPUs on which the policy saw its load take memory.
     calls_ports: frozenset[int] = frozenset()  # The ports that the workflow of its running job names.
+    is_inelastic: bool = False  # Its context seems to have been set where its `Load` could not see that.
     doubtful: bool = False  # only its processes can show whether it holds anything
     obstacle: str | None = None  # why it cannot be unloaded safely
     if_nothing_is_freed: str | None = None  # the obstacle that an unload without effect would prove
@@ -113,7 +114,9 @@ class Load(Struct, frozen=True):
     companions: tuple[str, ...] = ()  # Other models that the same request uses. The estimate has the absent ones.
     options: str | None = None  # What `Listed.options` will show. A model that shows this is not loaded again.
     is_elastic: bool = False  # It grows into whatever is free, and the estimate is the least that it needs.
+    is_listed_early: bool = False  # Its server lists it as loaded before it has taken its memory.
     extra_device_bytes: int = 0  # What it takes in addition for each GPU after the first.
+    layer_bytes: int = 0  # Its average layer with that layer's cache, which is the least that can spill.
     ordinals: tuple[int, ...] = ()  # The devices that its options confine it to, as their runtime numbers them.
     # These three overrule the server's `Abilities` where the load's options do.
     reserve: int | None = None

@@ -76,9 +76,12 @@ class Size(Struct, frozen=True):
     checked: bool = False  # Its load was checked. A size from an earlier release may be that of a spill.
     at_least: bool = False  # The model may have been partly on the CPU, so that its real size is unknown.
     room: int = 0  # The free memory, reserves included, that a spill has shown it to need.
+    refuted_needs: int = 0  # A configured `needs` with which it spilled or failed.
     load_s: float | None = None
     options: str | None = None  # The `Use.options` of that load, with which a warm model is loaded again.
 
 
 class Sizes(Struct, frozen=True):
     sizes: tuple[Size, ...] = ()
+    # By a server's address, the GPUs that it has passed over, and so probably cannot see.
+    skipped_gpus: dict[str, frozenset[str]] = field(default_factory=dict)

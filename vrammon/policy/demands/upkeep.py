@@ -3,7 +3,7 @@
 from vrammon.policy.demands import loading, plans
 from vrammon.policy.demands.plans import Done, Evict, Plan, Victim
 from vrammon.policy.models import rules
-from vrammon.policy.models.checks import HEADROOM_BYTES
+from vrammon.policy.models.verdicts import HEADROOM_BYTES
 from vrammon.policy.room import ledger
 from vrammon.policy.state.demand import Demand
 from vrammon.policy.state.model import ModelRecord

@@ -51,6 +51,7 @@ def resume(state: State, saved: Saved, sizes: Sizes) -> None:
     state.unconfirmed = saved.unloading
     state.kept_cold = saved.kept_cold
     state.sizes = {(size.server, size.model, size.variant): size for size in sizes.sizes}
+    state.skipped_gpus = dict(sizes.skipped_gpus)
     state.reservations = {reservation.id: reservation for reservation in saved.reservations}
     # The first release saved its commands without reservations.
     reserved = {command for reservation in saved.reservations for command in reservation.commands}

@@ -1,6 +1,6 @@
 """Follows each load from its grant until it has been checked, and then gives the rest of the grant back."""
 
-from vrammon.policy.gpus.baselines import STEP_BYTES
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import checks, holdings, sizes, tallies
 from vrammon.policy.state.demand import NEVER
@@ -89,7 +89,8 @@ def awaits_scan(state: State, model: ModelRecord) -> bool:
     attempt = model.attempt
     if attempt is None or not attempt.is_news or not state.processes or not _has_loaded(model, attempt):
         return False
-    return state.scanned_at < model.last_load.at and state.now - model.last_load.at < SCAN_PATIENCE_S
+    loaded_at = max(model.last_load.at, attempt.progressed_at) if _is_listed_early(attempt) else model.last_load.at
+    return state.scanned_at < loaded_at and state.now - loaded_at < SCAN_PATIENCE_S
 
 
 def end(state: State, model: ModelRecord, outcome: LoadOutcome | None = None) -> None:
@@ -155,7 +156,8 @@ def _is_over(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
     if model.traits.queues_jobs:
         return is_answered and not (model.listed and model.listed.busy and server.up)
     if _has_loaded(model, attempt):
-        return _is_ready_to_check(state, model, attempt) or quiet_s >= LATE_GROWTH_S
+        has_yet_to_begin = is_attended and _is_listed_early(attempt) and not _has_taken_memory(attempt)
+        return _is_ready_to_check(state, model, attempt) or (quiet_s >= LATE_GROWTH_S and not has_yet_to_begin)
     if model.listed and server.up:
         # A model that is still listed as it was did not need the reload that was expected.
         return not model.listed.loading and (is_answered or quiet_s >= LATE_GROWTH_S)
@@ -167,9 +169,21 @@ def _is_ready_to_check(state: State, model: ModelRecord, attempt: LoadAttempt) -
         return False
     if model.restoration.is_running:
         return False
+    # The counters tell nothing while a model that its server has dropped may still be in them.
+    is_counted = attempt.tally.is_clean and not model.place.pids
+    if is_counted and any(gpu.pending_release for gpu in state.gpus_named(attempt.promise.bytes)):
+        return False
     # Many services take their memory only with their first request, and companions load one after another.
     may_take_more = model.traits.is_service or bool(attempt.load and attempt.load.companions)
-    return not (may_take_more and model.usage.requests)
+    return not ((may_take_more or _is_listed_early(attempt)) and model.usage.requests)
+
+
+def _is_listed_early(attempt: LoadAttempt) -> bool:
+    return attempt.load is not None and attempt.load.is_listed_early
+
+
+def _has_taken_memory(attempt: LoadAttempt) -> bool:
+    return any(size >= SIGNIFICANT_BYTES for size in attempt.tally.peak.values())
 
 
 def _hangs(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:

@@ -1,60 +1,52 @@
 """Checks how each load ended, and corrects the next decision by that."""
 
-from typing import NamedTuple
+from msgspec import structs
 
 from vrammon.policy import notifications
-from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
+from vrammon.policy.gpus.baselines import STEP_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import holdings, learning, sizes, tallies
-from vrammon.policy.models.learning import Measurement
-from vrammon.policy.state.loads import LoadAttempt
+from vrammon.policy.models import habits, holdings, learning, locating, tallies, verdicts
+from vrammon.policy.models.locating import LEAST_SHARE_OF_LISTED
+from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.reports import LoadOutcome
 from vrammon.values.text import GIB, MIB, size_text
 
-HEADROOM_BYTES = GIB  # What Ollama leaves free, and needs beside its layers, when it splits a model.
 NOISE_BYTES = 256 * MIB  # How far a desktop moves the counters by itself.
 CONTEXT_BYTES = 3 * GIB // 2  # The most that a process holds beyond the size that its server lists.
-LEAST_SHARE_OF_LISTED = 0.3  # Ollama lists its budget, of which a model with a long context holds half.
-LEAST_LAYER_BYTES = 192 * MIB
-LAYER_SHARE = 0.05  # One layer of a model is at most this share of it, if it is not a small one.
-ESTIMATE_ERROR = 0.1
-LEAST_ESTIMATE_ERROR_BYTES = 300 * MIB
-
-
-class Verdict(NamedTuple):
-    outcome: LoadOutcome
-    may_be_short: bool = False  # More room might put more of it on the GPU.
 
 
 def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     """Classifies a load whose model is now listed, learns from it, and tells of it."""
+    if attempt.load and model.listed and model.listed.is_inelastic and attempt.load.is_elastic:
+        # Its estimate was for the smallest context.
+        attempt.load = structs.replace(attempt.load, is_elastic=False, estimate=None)
+        model.copy.load = attempt.load
     measurement = _measure(state, model, attempt)
     _locate(state, model, attempt, measurement)
-    gpus = _gpus_seen_by(state, model, attempt)
-    left = sum(gpu.free or 0 for gpu in gpus)
-    held = sum(holdings.held_by(model, gpu) for gpu in gpus)
-    verdict = _classify(model, attempt, measurement, gpus)
+    gpus = verdicts.gpus_seen_by(state, model, attempt, measurement)
+    room = _room_of(model, attempt, measurement, gpus)
+    verdict = verdicts.classify(state, model, attempt, measurement, gpus)
     copy = model.copy
     copy.has_worked = attempt.has_work
     copy.is_empty = verdict.outcome == "cpu" and _may_be_unfilled(model, attempt)
     if copy.is_empty:
-        verdict = Verdict("unknown")
+        verdict = verdicts.Verdict("unknown")
     attempt.outcome = verdict.outcome
     copy.outcome = verdict.outcome
     if attempt.is_granted and not model.traits.queues_jobs and not attempt.is_filling:
         copy.load_s = max(0.0, model.last_load.at - max(attempt.began_at, attempt.queued_until))
     if verdict.may_be_short and attempt.load and not model.traits.queues_jobs:
-        copy.short_room = left + held
+        copy.short_room = room
     if verdict.may_be_short and verdict.outcome != "unknown":
         _tell_of_spill(state, model, gpus)
 
     if verdict.may_be_short and not model.traits.queues_jobs:
-        learning.learn_shortage(state, model, attempt, left + held)
+        learning.learn_shortage(state, model, attempt, room)
     elif measurement:
-        learning.learn_size(state, model, attempt, measurement, left + held)
-    learning.learn_of_server(state, model, attempt, measurement, may_be_short=verdict.may_be_short)
+        learning.learn_size(state, model, attempt, measurement, room)
+    habits.learn(state, model, attempt, measurement, gpus, may_be_short=verdict.may_be_short)
     for variant in attempt.variants:
         model.failures.pop(variant, None)
     if attempt.is_news and _was_a_load(model, attempt):
@@ -129,8 +121,17 @@ def _on_likely_gpus(growth: dict[str, int], attempt: LoadAttempt) -> dict[str, i
 def _locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
     """Notes what the counters showed, for a model whose processes cannot be seen."""
     model.copy.counted = {}
-    if model.place.pids or not attempt.is_granted or not model.listed or model.listed.device != "gpu":
+    if model.place.pids or not model.listed or model.listed.device != "gpu":
         return
+    if attempt.is_granted:
+        _locate_by_growth(state, model, attempt, measurement)
+    if not model.place.gpus:
+        model.copy.gpus = locating.deduce(state, model)
+        state.join()
+
+
+def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
+    assert model.listed
     growth = _on_likely_gpus(tallies.growth(state, model, attempt.tally), attempt)
     if measurement and measurement.source == "counters":
         model.copy.counted = growth
@@ -149,83 +150,16 @@ def _may_be_unfilled(model: ModelRecord, attempt: LoadAttempt) -> bool:
     return model.traits.is_service and not attempt.has_work
 
 
-def _gpus_seen_by(state: State, model: ModelRecord, attempt: LoadAttempt) -> list[GpuTracker]:
-    """Returns the GPUs that its server had to choose from, if their memory is known."""
-    gpus = state.gpus_named(model.place.gpus) or state.home_of(model.server)
-    if model.place.on_cpu:
-        gpus = [gpu for gpu in gpus if not gpu.measure.card.unified]
-    return gpus if all(gpu.free is not None for gpu in gpus) else []
-
-
-def _classify(
-    model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, gpus: list[GpuTracker]
-) -> Verdict:
-    listed = model.listed
-    assert listed
-    left = sum(gpu.free or 0 for gpu in gpus)
-    if listed.device == "cpu":
-        # It would have been given some layers, had there been any room at all.
-        return Verdict("cpu", may_be_short=bool(gpus and listed.on_cpu) and left < HEADROOM_BYTES)
-    if listed.device != "gpu":
-        return Verdict("unknown")
-    if listed.on_cpu:
-        return _classify_split(model, attempt, listed.on_cpu, gpus)
-    if listed.on_cpu is not None:
-        return Verdict("whole")
-    if measurement and not measurement.bytes and _should_show(attempt):
-        return Verdict("cpu")
-    may_hide_spill = model.traits.hides_spills and sizes.spills(model, attempt.load)
-    if not may_hide_spill:
-        return Verdict("whole")
-    if not gpus or not attempt.is_news:
-        return Verdict("unknown")
-    return _classify_hidden(model, attempt, measurement, gpus)
-
-
-def _classify_split(model: ModelRecord, attempt: LoadAttempt, on_cpu: int, gpus: list[GpuTracker]) -> Verdict:
-    """A model that is split although there was room is split by its user's choice."""
-    if attempt.load:
-        is_by_choice = attempt.load.is_split
-    else:
-        # Pressure may have evicted a neighbour since the load, so the fullest reading counts.
-        left = sum(attempt.tally.least_free.get(gpu.id, gpu.free or 0) for gpu in gpus)
-        is_by_choice = not gpus or left >= HEADROOM_BYTES + on_cpu
-    return Verdict("unknown") if is_by_choice else Verdict("spilled", may_be_short=True)
-
-
-def _classify_hidden(
-    model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, gpus: list[GpuTracker]
-) -> Verdict:
-    """A server that moves layers to the CPU to keep its reserve leaves less than one more layer free."""
-    took = measurement.total if measurement else None
-    layer = max(LEAST_LAYER_BYTES, LAYER_SHARE * (took or attempt.need.bytes or 0))
-    reserve = sizes.reserve_of(model, attempt.load)
-    if any((gpu.free or 0) > reserve + layer for gpu in gpus):
-        return Verdict("whole")
-    if took is None:
-        return Verdict("unknown")
-    if took < _least_when_whole(model, attempt):
-        return Verdict("spilled", may_be_short=True)
-    if attempt.need.source == "measured" or (attempt.load and attempt.load.is_elastic):
-        return Verdict("whole")
-    return Verdict("unknown", may_be_short=True)
-
-
-def _least_when_whole(model: ModelRecord, attempt: LoadAttempt) -> float:
-    need = attempt.need
-    if attempt.load and attempt.load.is_split:
-        return 0
-    if need.bytes is None:
-        weights = model.listed.size if model.listed else None
-        return (1 - ESTIMATE_ERROR) * (weights or 0)
-    if need.source == "measured":
-        return min(need.bytes - 2 * STEP_BYTES, (1 - ESTIMATE_ERROR) * need.bytes)
-    return need.bytes - max(LEAST_ESTIMATE_ERROR_BYTES, ESTIMATE_ERROR * need.bytes)
-
-
-def _should_show(attempt: LoadAttempt) -> bool:
-    """Whether the model is large enough for the counters to show it."""
-    return attempt.need.bytes is None or attempt.need.bytes >= SIGNIFICANT_BYTES
+def _room_of(model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, gpus: list[GpuTracker]) -> int:
+    """Returns what was free for the load on these GPUs."""
+    room = sum((gpu.free or 0) + holdings.held_by(model, gpu) for gpu in gpus)
+    if not attempt.promise.free:
+        return room
+    room_then = sum(attempt.promise.free.get(gpu.id, 0) for gpu in gpus)
+    if measurement is None:
+        return room_then  # What it holds is not known.
+    # Memory that came back during the load came too late for it.
+    return min(room, max(room_then, measurement.total))
 
 
 def _was_a_load(model: ModelRecord, attempt: LoadAttempt) -> bool:

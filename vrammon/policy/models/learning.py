@@ -1,30 +1,18 @@
-"""What a checked load teaches about the model's size and about its server."""
-
-from typing import Literal, NamedTuple
+"""What a checked load teaches about the model's size."""
 
 from msgspec import structs
 
-from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES
-from vrammon.policy.models import holdings, sizes
-from vrammon.policy.state.loads import LoadAttempt
+from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
+from vrammon.policy.models import habits, holdings, sizes
+from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import Failure, ModelRecord
 from vrammon.policy.state.store import State
-from vrammon.values.models import Load
 from vrammon.values.saved import Size
-from vrammon.values.text import GIB, MIB
+from vrammon.values.text import GIB, MIB, size_text
 
 SMALLEST_CONTEXT_BYTES = 3 * GIB // 2  # What an elastic model is taken to need beyond its weights, without an estimate.
 SPILL_STEP_BYTES = 256 * MIB  # A model that spilled gets this much more room than it seemed to lack.
 MOST_FAILED_VARIANTS = 50
-
-
-class Measurement(NamedTuple):
-    bytes: dict[str, int]  # By GPU. Empty if the model took none.
-    source: Literal["process", "counters"]
-
-    @property
-    def total(self) -> int:
-        return sum(self.bytes.values())
 
 
 def learn_size(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement, room: int) -> None:
@@ -47,22 +35,26 @@ def learn_shortage(state: State, model: ModelRecord, attempt: LoadAttempt, room:
     """Makes sure that the next load gets more than the `room` in which this one may have spilled."""
     variant = _variant_to_learn(model, attempt)
     held = {gpu.id: holdings.held_by(model, gpu) for gpu in state.gpus_named(model.place.gpus)}
-    if variant is None or not any(held.values()) or _kept_models(state, attempt):
+    is_on_cpu = attempt.outcome == "cpu"
+    if variant is None or not (is_on_cpu or any(held.values())) or habits.has_kept_models(state, attempt):
         return
-    reserves = len(held) * sizes.reserve_of(model, attempt.load)
+    reserves = max(1, len(held)) * sizes.reserve_of(model, attempt.load)
     if attempt.need.bytes is not None and room + SPILL_STEP_BYTES < attempt.need.bytes + reserves:
         return  # It had less room than it was thought to need, so the spill is no news.
-    size = structs.replace(_draft(model, variant, Measurement(held, "counters")), whole=False)
+    size = structs.replace(_draft(model, variant, Measurement({} if is_on_cpu else held, "counters")), whole=False)
+    earlier = sizes.remembered(state, model, variant)
     if on_cpu := model.listed and model.listed.on_cpu:
-        size = sizes.remembered(state, model, variant) or size
-        sizes.remember(state, structs.replace(size, room=max(size.room, room + on_cpu + SPILL_STEP_BYTES)))
+        size = earlier or size
+        wanted = max(room, reserves + on_cpu) if is_on_cpu else room + on_cpu
+        size = structs.replace(size, room=max(size.room, wanted + SPILL_STEP_BYTES))
     else:
-        sizes.remember(state, structs.replace(size, at_least=True))
+        size = structs.replace(size, at_least=True)
+    sizes.remember(state, structs.replace(size, refuted_needs=_configured(state, attempt)))
 
 
 def learn_from_failure(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     """Notes the room that was not enough, unless something else explains the failure."""
-    if _learn_that_it_keeps_models(state, model, attempt):
+    if habits.learn_that_it_keeps_models(state, model, attempt):
         attempt.was_disturbed = True
     if attempt.promise.room is None or attempt.was_disturbed:
         return
@@ -71,25 +63,6 @@ def learn_from_failure(state: State, model: ModelRecord, attempt: LoadAttempt) -
             model.failures[variant] = Failure(attempt.promise.room, state.now)
     while len(model.failures) > MOST_FAILED_VARIANTS:
         del model.failures[next(iter(model.failures))]
-
-
-def learn_of_server(
-    state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, *, may_be_short: bool
-) -> None:
-    """Notes whether the server uses a GPU at all, which ones, and whether it drops its own models."""
-    server = model.server
-    if may_be_short:
-        _learn_that_it_keeps_models(state, model, attempt)
-    if measurement and measurement.bytes:
-        server.takes_no_gpu = False
-        server.skipped_gpus -= measurement.bytes.keys()
-        if attempt.load and not model.traits.gpus:
-            server.skipped_gpus |= _skipped_gpus(model, attempt, attempt.load, measurement, may_be_short)
-    elif attempt.outcome == "cpu" and not may_be_short and _should_have_used_gpu(state, model, attempt):
-        if not server.takes_no_gpu:
-            cause = "nothing more is evicted for its loads until one of them takes GPU memory"
-            state.log("warning", "a load had room and took none of it", server=server.traits.name, cause=cause)
-        server.takes_no_gpu = True
 
 
 def _variant_to_learn(model: ModelRecord, attempt: LoadAttempt) -> str | None:
@@ -128,8 +101,30 @@ def _learn_whole(state: State, model: ModelRecord, attempt: LoadAttempt, size: S
         # A service that has had no work may not have taken its memory yet.
         if model.traits.is_service and not attempt.has_work and _total(earlier) > _total(size):
             return
-        size = structs.replace(size, room=min(earlier.room, room), load_s=size.load_s or earlier.load_s)
+        # What a spill showed does not hold for a model that has since become smaller.
+        has_shrunk = earlier.whole and _total(size) < _total(earlier) - SPILL_STEP_BYTES
+        room = 0 if has_shrunk else min(earlier.room, room)
+        size = structs.replace(size, room=room, load_s=size.load_s or earlier.load_s)
+    refuted = earlier.refuted_needs if earlier else 0
+    if size.variant in model.failures:
+        refuted = _configured(state, attempt)
+    if refuted and (size.room or _total(size) > refuted + STEP_BYTES):
+        size = structs.replace(size, refuted_needs=refuted)
+        _tell_of_refuted_needs(state, model, attempt, size, earlier)
     sizes.remember(state, size)
+
+
+def _configured(state: State, attempt: LoadAttempt) -> int:
+    return (attempt.load and sizes.configured_bytes(state, attempt.load)) or 0
+
+
+def _tell_of_refuted_needs(
+    state: State, model: ModelRecord, attempt: LoadAttempt, size: Size, earlier: Size | None
+) -> None:
+    is_known = earlier is not None and earlier.whole and earlier.refuted_needs == size.refuted_needs
+    if not is_known and 0 < _configured(state, attempt) <= size.refuted_needs:
+        cause = f"it fell short with that much room, and takes {size_text(_total(size))}, which is used instead"
+        state.log("warning", "a model's `needs` is too low", server=model.traits.name, model=model.name, cause=cause)
 
 
 def _smallest_form(model: ModelRecord, size: Size) -> Size:
@@ -157,43 +152,6 @@ def _learn_jobs(state: State, model: ModelRecord, attempt: LoadAttempt, peak: Si
             is_better = _total(size) < _total(earlier)  # The peak may have been another job's.
         if is_better:
             sizes.remember(state, size)
-
-
-def _kept_models(state: State, attempt: LoadAttempt) -> bool:
-    """Whether its server still lists a model that it was expected to drop."""
-    displaced = map(state.model, attempt.promise.displaces)
-    return any(model and model.listed and not model.eviction for model in displaced)
-
-
-def _learn_that_it_keeps_models(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
-    has_kept = _kept_models(state, attempt)
-    model.server.keeps_models |= has_kept
-    return has_kept
-
-
-def _should_have_used_gpu(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
-    if not attempt.load or attempt.load.device != "gpu" or attempt.promise.room is None:
-        return False
-    # Where host RAM is the limit, a model on the CPU needs the room just the same.
-    if any(gpu.measure.limit == "host" for gpu in state.gpus_named(attempt.promise.bytes)):
-        return False
-    return attempt.need.bytes is not None and not model.traits.is_service
-
-
-def _skipped_gpus(
-    model: ModelRecord, attempt: LoadAttempt, load: Load, measurement: Measurement, may_be_short: bool
-) -> set[str]:
-    """Returns the GPUs that the server would have used, had it been able to see them."""
-    choice = sizes.gpu_choice(model, load)
-    if choice == "fixed" or load.ordinals or load.gpu_choice:
-        return set()
-    free = attempt.promise.free
-    least = sizes.reserve_of(model, load) + GIB
-    if choice == "freest" and not may_be_short:
-        least = max(free.get(gpu, 0) for gpu in measurement.bytes) + SIGNIFICANT_BYTES
-    elif measurement.total < 2 * GIB:
-        return set()  # A small model's share of one GPU is lost in the noise.
-    return {gpu for gpu, size in free.items() if size > least and gpu not in measurement.bytes}
 
 
 def _total(size: Size) -> int:

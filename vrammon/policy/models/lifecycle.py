@@ -5,7 +5,7 @@ from msgspec import structs
 from vrammon.policy import notifications
 from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import attempts, evictions, holdings
+from vrammon.policy.models import attempts, evictions, holdings, tallies
 from vrammon.policy.state.demand import NEVER
 from vrammon.policy.state.model import LastLoad, LoadedCopy, ModelRecord, Restoration, ServerRecord
 from vrammon.policy.state.ownership import held_bytes
@@ -64,8 +64,12 @@ def see_failures(state: State, server: ServerRecord, before: Listing | None) -> 
     for name, mark in server.listing.failed.items():
         if before and before.failed.get(name) == mark:
             continue
-        is_news = notifications.load_failed(state, server, name, is_news=before is not None)
         model = server.find(name) or state.record_for(server, name)
+        if model.copy.hangs:
+            # Its load has been recorded already. Its server may learn of the failure only when it is unloaded.
+            model.copy.hangs = model.listed is not None
+            continue
+        is_news = notifications.load_failed(state, server, name, is_news=before is not None)
         if model.attempt is None and is_news:
             attempts.notice(state, model)
         if model.attempt is None:
@@ -262,7 +266,12 @@ def _see_departure(state: State, model: ModelRecord, listed: Listed) -> None:
         gpus = []  # The load for which it was dropped takes its memory, so the counters may never show a fall.
     for gpu in gpus:
         size = holdings.held_by(model, gpu) or SIGNIFICANT_BYTES
-        gpu.expect_release(size, server.measures[gpu.id], state.now)
+        before = server.measures[gpu.id]
+        # A server may go on listing a model whose memory has come back already.
+        still_held = tallies.beyond_other_models(state, model, gpu) - (gpu.unexplained or 0)
+        if before.used is not None and gpu.measure.used is not None and not gpu.measure.hidden_page_pool:
+            size = min(size, max(0, still_held) + max(0, before.used - gpu.measure.used))
+        gpu.expect_release(size, before, state.now)
     has_expired = model.usage.keep_alive_s == 0 or (listed.expires_at is not None and listed.expires_at <= state.now)
     if not has_expired and not listed.loading:
         server.dropped_at[model.name] = state.now

@@ -23,7 +23,8 @@ def need_of(state: State, model: ModelRecord, load: Load) -> Need:
     """Returns the best figure that there is: configured, else measured, else estimated."""
     size = remembered(state, model, load.variant)
     split = tuple(size.bytes.items()) if size else ()
-    if configured := state.rule_for((load.model, *load.aliases)).needs:
+    configured = configured_bytes(state, load)
+    if configured and not (size and configured <= size.refuted_needs):
         return Need(configured, "configured", configured, split)
     if model.stopped and model.stopped.bytes and all(model.stopped.bytes.values()):
         return _need_to_return(state, model, model.stopped.bytes, size)
@@ -43,6 +44,18 @@ def need_of(state: State, model: ModelRecord, load: Load) -> Need:
     if size.checked:
         least = total if size.certain is None else size.certain
     return Need(total, "measured", least, split, size.room)
+
+
+def configured_bytes(state: State, load: Load) -> int | None:
+    return state.rule_for((load.model, *load.aliases)).needs
+
+
+def proven_bytes(state: State, model: ModelRecord) -> int | None:
+    """Returns what this variant of the model took at a load that was checked and found whole."""
+    size = remembered(state, model, variant_of(model))
+    if size is None or not size.checked or not size.whole or size.at_least:
+        return None
+    return sum(size.bytes.values())
 
 
 def after_failures(state: State, model: ModelRecord, load: Load, need: Need, room: int) -> Need:
@@ -117,7 +130,7 @@ def remember(state: State, size: Size) -> None:
 
 
 def save(state: State) -> None:
-    state.do(Save(Sizes(tuple(state.sizes.values()))))
+    state.do(Save(Sizes(tuple(state.sizes.values()), dict(state.skipped_gpus))))
 
 
 def see_growth(state: State, model: ModelRecord) -> None:

@@ -15,7 +15,7 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
     for gpu in _readable(state):
         held = holdings.held_by(model, gpu)
         held_before += held
-        start[gpu.id] = _beyond_other_models(state, model, gpu) - held
+        start[gpu.id] = beyond_other_models(state, model, gpu) - held
         for other in holdings.models_on(state, gpu):
             account = other.account_on(gpu.id)
             has_been_freed = account is not None and account.had_effect
@@ -29,6 +29,9 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
         tally.is_clean = False  # The counters may have shown that release already.
     # A scan from before the counters last moved gives other models the wrong sizes.
     if state.processes and any(state.scanned_at < gpu.moved_at for gpu in state.gpus_named(promise.bytes)):
+        tally.is_clean = False
+    # Memory that is expected back may have come back already, before its model left the list.
+    if any(gpu.pending_release for gpu in state.gpus_named(promise.bytes)):
         tally.is_clean = False
     for other in state.loading.values():
         if other.attempt and _may_overlap(promise, other.attempt.promise):
@@ -57,7 +60,7 @@ def see_reading(state: State, model: ModelRecord, tally: Tally) -> bool:
 def growth(state: State, model: ModelRecord, tally: Tally) -> dict[str, int]:
     """Returns, by GPU, what the model holds by the counters."""
     gpus = (gpu for gpu in _readable(state) if gpu.id in tally.start)
-    return {gpu.id: _beyond_other_models(state, model, gpu) - tally.start[gpu.id] for gpu in gpus}
+    return {gpu.id: beyond_other_models(state, model, gpu) - tally.start[gpu.id] for gpu in gpus}
 
 
 def is_growing(state: State, model: ModelRecord, tally: Tally) -> bool:
@@ -70,7 +73,7 @@ def _readable(state: State) -> list[GpuTracker]:
     return [gpu for gpu in state.gpus.values() if gpu.free is not None]
 
 
-def _beyond_other_models(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
+def beyond_other_models(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
     """Returns the bytes in use that no other model holds or is giving back."""
     others = (other for other in holdings.models_on(state, gpu) if other is not model and not other.place.on_cpu)
     return gpu.used_by_gpu - gpu.pending_release - sum(holdings.held_by(other, gpu) for other in others)

@@ -69,6 +69,9 @@ def ledger_of(state: State, gpu: GpuTracker) -> Ledger:
     # An old figure for other programs may be too high, but no more can be needed than is in use and promised.
     committed = min(committed, gpu.in_use + promised)
     ledger.grantable = gpu.measure.pool - max(gpu.in_use, committed)
+    # A load may have hidden the return of what another model left. Only memory that nobody holds can still return.
+    if gpu.pending_release:
+        ledger.returning -= max(0, gpu.pending_release - _ownerless(state, gpu))
     ledger.unsized_bytes = state.most_held(ledger.unsized, gpu)
     return ledger
 
@@ -88,6 +91,11 @@ def prepare_grant(state: State, gpu: GpuTracker) -> None:
 def unowned_bytes(state: State, gpu: GpuTracker) -> int:
     """Returns the settled memory that no model and no visible process accounts for."""
     return (gpu.unexplained or 0) + _host_share(state, gpu)
+
+
+def _ownerless(state: State, gpu: GpuTracker) -> int:
+    held = sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
+    return max(0, gpu.in_use - held - unowned_bytes(state, gpu))
 
 
 def _enter(state: State, ledger: Ledger, model: ModelRecord, commitment: int) -> None:

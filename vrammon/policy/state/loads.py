@@ -1,7 +1,7 @@
 """The record of one load, from the grant of its room to the check of how it ended."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vrammon.values.models import Key, Load
 from vrammon.values.reports import LoadOutcome, SizeSource
@@ -15,6 +15,17 @@ class Need(NamedTuple):
     least: int = 0  # It is proved to need this much. An estimate proves nothing.
     split: tuple[tuple[str, int], ...] = ()  # How it was last divided between GPUs.
     room: int = 0  # The free memory that an earlier spill showed it to need, reserves included.
+
+
+class Measurement(NamedTuple):
+    """What a load took."""
+
+    bytes: dict[str, int]  # By GPU. Empty if the model took none.
+    source: Literal["process", "counters"]
+
+    @property
+    def total(self) -> int:
+        return sum(self.bytes.values())
 
 
 class Requester(NamedTuple):

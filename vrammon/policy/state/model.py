@@ -62,7 +62,6 @@ class ServerRecord:
     takes_no_gpu: bool = False  # Its last load had all the room that it needed, and took none.
     swapped: set[frozenset[Key]] = field(default_factory=set)  # Pairs of which it dropped one to load the other.
     keeps_models: bool = False  # It did not drop its own models when it was expected to.
-    skipped_gpus: set[str] = field(default_factory=set)  # It passed these over, so it probably cannot see them.
 
     # What has been logged, so that it is logged once.
     told_down: bool = False

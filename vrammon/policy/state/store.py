@@ -60,6 +60,7 @@ class State:
 
         # What outlasts a restart.
         self.sizes: dict[tuple[str, str, str], Size] = {}  # By server, model and variant, the latest last.
+        self.skipped_gpus: dict[str, frozenset[str]] = {}  # By server, those that it probably cannot see.
         self.unresumed: Saved | None = None  # Its baselines wait until every server has been heard.
         self.unclaimed: list[Stopped] = []  # Stopped models of servers that are not configured now.
         self.unconfirmed: tuple[Event, ...] = ()  # The receipts that were open when the last daemon was killed.
@@ -129,7 +130,8 @@ class State:
             return self.gpus_named(names)
         if server.traits.gpu_choice != "fixed":
             discrete = [card.id for card in self.cards.values() if not card.unified and not card.withheld]
-            return self.gpus_named(name for name in discrete if name not in server.skipped_gpus)
+            skipped = self.skipped_gpus.get(server.traits.address, frozenset())
+            return self.gpus_named([name for name in discrete if name not in skipped] or discrete)
         processes = self.ownership.served.get(server.traits.address, [])
         return self.gpus_named(sorted({gpu for process in processes for gpu in process.held}))
 

@@ -16,6 +16,8 @@ from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, 
 NOT_A_ROUTER = "this is not llama.cpp's router; start llama-server without -m, or use kind: service"
 LOAD_TIMEOUT_S = 600.0  # A large model on a slow disk takes minutes.
 LOAD_POLL_S = 0.2  # /models/load answers before it loads, so the list is read until the load has ended.
+# People set a context that is a multiple of this many tokens. --fit chooses such a one once in 16 loads.
+ROUND_CONTEXT = 4096
 # Any other route may be a new one, so its request counts as in flight, but it is likelier to end in a 404.
 KNOWN_ROUTES = re.compile(
     r"(/v1)?/(chat/completions|completions?|responses|messages|infill|embeddings?|rerank(ing)?|audio|(de)?tokenize"
@@ -35,6 +37,8 @@ class ModelStatus(Struct):
 
 class Meta(Struct):
     size: Bytes | None = None
+    n_ctx: int = 0
+    n_ctx_train: int = 0
 
 
 class Entry(Struct):
@@ -78,6 +82,8 @@ class LlamaCpp(HttpAdapter):
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)
         self._ran: set[str] = set()
+        self._sees_environment = True
+        self._hidden_context: int | None = None  # What LLAMA_ARG_CTX_SIZE seems to be, if it cannot be read.
 
     async def recognise(self) -> None:
         props = await self.get_if_there("/props", Props)  # it names no model, so it loads none
@@ -97,6 +103,7 @@ class LlamaCpp(HttpAdapter):
             for entry, status in entries
             if status.failed and entry.id not in self._ran
         }
+        inelastic = self._find_hidden_context(entries)
         return [
             Listed(
                 entry.id,
@@ -108,6 +115,7 @@ class LlamaCpp(HttpAdapter):
                 port=status.arguments.number("PORT"),
                 device=status.arguments.device,
                 variant=status.arguments.variant,
+                is_inelastic=entry.id in inelastic,
             )
             for entry, status in entries
             if status.value in ("loaded", "loading")  # one that sleeps has given its memory back
@@ -157,6 +165,9 @@ class LlamaCpp(HttpAdapter):
         if status.value == "sleeping" and use.path == "/props":  # This is the one route that does not wake it.
             return None
         load = await off_loop(self._describe)(entry.id, status.args)
+        if status.value == "sleeping":
+            # Its process has kept the runtime's context, so waking takes less than a load.
+            load = structs.replace(load, variant=f"{load.variant} waking", is_listed_early=True)
         return structs.replace(load, aliases=entry.aliases, max_models=props.max_instances or None)
 
     async def load(self, use: Use) -> None:
@@ -181,11 +192,26 @@ class LlamaCpp(HttpAdapter):
 
     def _describe(self, name: str, words: list[str]) -> Load:
         """Reads the router's environment and the model's files. This blocks."""
-        if self.is_remote:
-            return sizes.describe(name, Arguments(words), None)
-        router = files.find_router(self.traits.port)
-        arguments = Arguments(words, router.environment if router else None)
-        return sizes.describe(name, arguments, files.read_files(arguments, router))
+        router = None if self.is_remote else files.find_router(self.traits.port)
+        self._sees_environment = router is not None
+        guessed = {"LLAMA_ARG_CTX_SIZE": str(self._hidden_context or "")}
+        arguments = Arguments(words, router.environment if router else guessed)
+        return sizes.describe(name, arguments, None if self.is_remote else files.read_files(arguments, router))
+
+    def _find_hidden_context(self, entries: list[tuple[Entry, ModelStatus]]) -> set[str]:
+        """Returns the loaded models whose context seems to come from an environment that cannot be read."""
+        names = set()
+        for entry, status in entries:
+            meta = entry.meta
+            if self._sees_environment or meta is None or status.arguments.number("CTX_SIZE") is not None:
+                continue
+            # The least and the most that --fit would choose tell nothing.
+            if not sizes.FIT_CONTEXT < meta.n_ctx < meta.n_ctx_train:
+                continue
+            self._hidden_context = None if meta.n_ctx % ROUND_CONTEXT else meta.n_ctx
+            if self._hidden_context:
+                names.add(entry.id)
+        return names
 
     async def _state_of(self, name: str) -> tuple[str, str]:
         """Returns the name under which a model is listed, and its state."""

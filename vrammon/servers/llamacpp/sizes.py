@@ -56,6 +56,7 @@ def describe(name: str, arguments: Arguments, files: Files | None) -> Load:
         is_split=load.is_split or share < 1,
         is_elastic=load.is_elastic and not model.is_encoder and context != model.trained_context,
         extra_device_bytes=_layer_scratch(model, context, arguments) + one_layer,
+        layer_bytes=one_layer,
     )
 
 
