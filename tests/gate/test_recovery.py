@@ -49,6 +49,21 @@ async def test_a_waiting_request_still_gets_room(rig, standins, card, fault_in_t
     assert_one_fault(caplog)
 
 
+async def test_an_action_that_raises_is_recovered_from_like_a_step(rig, start, caplog):
+    idle = start(Ollama, "idle")
+    wanting = start(LlamaCpp, wanted=16)
+    await rig.start(idle, wanting)
+
+    def raise_once(*_):
+        del rig.daemon.watcher.connections.unload
+        raise RuntimeError
+
+    rig.daemon.watcher.connections.unload = raise_once
+    assert await rig.ask(wanting, "wanted") == 200
+    assert (idle.unloaded, wanting.failed) == (["idle"], [])
+    assert_one_fault(caplog)
+
+
 async def test_a_running_request_still_keeps_its_model(rig, standins, card, monkeypatch, caplog):
     server = standins.start(Ollama, card)
     server.load("chat", 14)

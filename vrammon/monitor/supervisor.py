@@ -15,7 +15,7 @@ INTERNAL_ERROR = "vrammon has an internal error; see its log."
 
 
 class PolicyFault(Exception):
-    """A step of the policy raised. It has been logged, and the policy has been replaced."""
+    """A step of the policy, or one of its actions, raised. It has been logged, and the policy has been replaced."""
 
 
 class Supervisor:
@@ -33,13 +33,14 @@ class Supervisor:
         """Has the policy take in the event, and carries out its actions. Raises PolicyFault after recovering."""
         try:
             actions = self.policy.step(event)
+            if isinstance(event, events.GpusRead):
+                self._last_reading = [event]
+            # A fault here loses the later actions, and the policy would wait for their results for ever.
+            for action in actions:
+                act(action)
         except Exception as error:
             self._recover(error, act)
             raise PolicyFault from None
-        if isinstance(event, events.GpusRead):
-            self._last_reading = [event]
-        for action in actions:
-            act(action)
 
     def log_fault(self, error: Exception) -> None:
         """Logs each place that faults once."""
