@@ -7,14 +7,17 @@ formats since the last release; it is replaced by the next release's folder.
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import msgspec
 import pytest
 
 from tests.support.product import quick
-from tests.support.standins import Lemonade
+from tests.support.standins import Lemonade, Vllm
+from tests.support.waiting import eventually
 from vrammon.history import formats
+from vrammon.machine.identity import command_of
 from vrammon.values.saved import Saved, Sizes
 from vrammon.values.text import GIB, MIB
 
@@ -110,6 +113,27 @@ def test_a_daemon_goes_on_with_the_pins_and_sizes_of_0_2_0(product, card, standi
     assert daemon.stop() == 0
     sizes = {size.model: size.bytes for size in formats.read_record(state, Sizes).sizes}
     assert sizes["qwen3:8b"] == {GPU: 6 * GIB}
+
+
+@pytest.mark.parametrize(("release", "reserved"), [("0.1.0", 0), ("0.2.0", 4 * GIB)])
+def test_a_launch_of_a_release_counts_until_its_command_ends(product, card, standins, state_of, release, reserved):
+    """The sample's command is replaced by one that is running, and its stopped model by the stand-in's."""
+    card.machine.put("proc/sys/kernel/random/boot_id", "simulated-boot")
+    path = state_of(release) / "state.json"
+    vllm = standins.start(Vllm, card)
+    vllm.load("Qwen/Qwen3-4B", 10)
+    vllm.drop("Qwen/Qwen3-4B")
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as launched:
+        stored = json.loads(path.read_text())
+        for record in (stored, *stored.get("reservations", ())):
+            record["commands"] = [as_json(command_of(launched.pid))]
+        path.write_text(json.dumps(stored | {"paused_until": None}))
+        daemon = product.start(quick(servers=[vllm.entry()], eviction={"restore_after": 0}))
+        eventually(lambda: daemon.status()["servers"][0]["up"])
+        daemon.wait_for_samples(3)
+        assert (daemon.gpu()["reserved"], vllm.models) == (reserved, {})
+    assert daemon.wait_for("restored")["model"] == "Qwen/Qwen3-4B"
+    assert eventually(lambda: not daemon.gpu()["reserved"])
 
 
 @pytest.mark.parametrize("path", samples("*/snapshots/*.json"))
