@@ -50,6 +50,21 @@ async def test_a_workflow_calls_ollama_beside_an_unrelated_client(rig, start, mo
     assert (await unrelated, comfyui.failed) == (200, [])
 
 
+async def test_a_workflow_of_a_comfyui_without_a_gate_is_not_made_to_wait_for_itself(rig, start):
+    comfyui = start(ComfyUi)
+    comfyui.weights = 18
+    comfyui.may_answer.clear()
+    ollama = start(Ollama, chat=8)
+    await rig.start(comfyui.entry(), ollama.entry(gate=f"127.0.0.1:{free_port()}"), eviction={"max_wait": "10s"})
+    comfyui.submit({"1": {"inputs": {"url": rig.gate(ollama)}}})
+    await soon(lambda: comfyui.models)
+
+    assert await rig.ask(ollama, "chat") == 200
+
+    comfyui.may_answer.set()
+    await soon(lambda: comfyui.history)
+
+
 def test_a_command_that_holds_the_gpu_calls_ollama_beside_an_unrelated_client(product, start):
     ollama = start(Ollama, chat=8, unrelated=8)
     daemon = product.start(quick(servers=[ollama.entry(gate="127.0.0.1:0")]))

@@ -28,7 +28,9 @@ STUCK_SCAN_S = 2.0
 def listing_of(state: State, server: ServerRecord, *, anew: bool = False) -> ListModels:
     server.asked_for_processes = _has_unmatched_processes(state, server)
     is_still = not anew and _is_still(state, server)
-    return ListModels(server.traits.address, Wanted(state.pin_patterns, server.asked_for_processes, anew, is_still))
+    may_call = any(other.traits.gated for other in state.servers.values() if other is not server)
+    wanted = Wanted(state.pin_patterns, server.asked_for_processes, anew, is_still, may_call)
+    return ListModels(server.traits.address, wanted)
 
 
 def can_tell_more(state: State, server: ServerRecord) -> bool:

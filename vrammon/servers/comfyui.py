@@ -107,7 +107,8 @@ class ComfyUi(HttpAdapter):
         self.failed_loads = {self.traits.name: job} if job and ran_out else {}
         # On NVIDIA its default allocator keeps the weights out of PyTorch's figure.
         shown = size if size >= LEFTOVER_BYTES else None
-        await self._read_running_job(queued, job)
+        if wanted.calls:
+            await self._read_running_job(queued, job)
         model = Listed(
             self.traits.name,
             shown,
@@ -139,7 +140,7 @@ class ComfyUi(HttpAdapter):
         """Reads each workflow once, since it may have come around the gate or before vrammon started."""
         if self._running and (not queued or self._running.follows != last_job):
             self._running = None
-        if self._running or not queued or not self.settings.gates:
+        if self._running or not queued:
             return
         try:
             jobs = (await self.get("/queue", Jobs)).queue_running

@@ -80,6 +80,7 @@ class Wanted(Struct, frozen=True):
     processes: bool = False  # its processes could not be matched to its models
     anew: bool = False  # a model may go on this list, so nothing remembered will do
     still: bool = False  # no memory has moved since the last list
+    calls: bool = False  # Another server has a gate, which a running job may call.
 
 
 class Listing(Struct, frozen=True):

@@ -176,12 +176,11 @@ def lending_job(state: State, demand: Demand) -> ModelRecord | None:
     if not isinstance(demand.kind, GateRequest) or demand.kind.server not in state.servers:
         return None
     server = state.servers[demand.kind.server]
-    for model in state.loading.values():
-        if model.attempt is None or model.server is server:
-            continue
-        listed_ports = model.listed.calls_ports if model.listed else frozenset()
-        if (model.attempt.calls_ports | listed_ports) & server.traits.gate_ports:
-            return model
+    for other in state.servers.values():
+        jobs = other.models.values() if other.traits.queues_jobs and other is not server else ()
+        for model in jobs:
+            if _ports_called_by(model) & server.traits.gate_ports:
+                return model
     return None
 
 
@@ -193,6 +192,12 @@ def lending_launch(state: State, demand: Demand) -> str | None:
         if demand.caller in reservation.commands:
             return reservation.id
     return None
+
+
+def _ports_called_by(job: ModelRecord) -> frozenset[int]:
+    """Returns the ports that the job's workflows name, as its gate saw them or as its server lists them."""
+    at_gate = job.attempt.calls_ports if job.attempt else frozenset()
+    return at_gate | job.listed.calls_ports if job.listed else at_gate
 
 
 def _is_swapped_for(state: State, model: ModelRecord, loading: ModelRecord) -> bool:
