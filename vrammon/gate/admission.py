@@ -19,6 +19,7 @@ from vrammon.values.saved import Command
 
 MAX_WAITING = 256  # Requests at all the gates together. The policy plans for each of them at every step.
 STOPPING = "the gate is closing, because the daemon is stopping"
+NO_MORE_ROOM = "the load has failed, and no more room can be made"
 
 
 class Examination(NamedTuple):
@@ -120,8 +121,8 @@ class Admission:
                         return self._served_outcome(), None
                     case actions.Conclude(answer=answer) if answer.refusal:
                         return "expired", " ".join(answer.refusal)
-                    case actions.Conclude():
-                        return self._served_outcome(), "nothing more can go"
+                    case actions.Conclude():  # The client then gets its server's own error.
+                        return self._served_outcome(), NO_MORE_ROOM
         return "expired", STOPPING
 
     @contextmanager

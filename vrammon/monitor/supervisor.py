@@ -4,14 +4,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 
-from vrammon.monitor.tickets import Ticket
+from vrammon.monitor.tickets import INTERNAL_ERROR, Ticket
 from vrammon.plumbing.log import log
 from vrammon.policy import events
 from vrammon.policy.actions import Action
 from vrammon.policy.core import Policy
 
 FAULT_AGAIN_S = 10.0  # A fault this soon after another is no bad luck, so waiting demands are not tried again.
-INTERNAL_ERROR = "vrammon has an internal error; see its log."
 
 
 class PolicyFault(Exception):

@@ -11,6 +11,8 @@ from vrammon.values.demands import DemandKind, GateRequest
 from vrammon.values.launches import Answer
 from vrammon.values.saved import Command
 
+INTERNAL_ERROR = "vrammon has an internal error; see its log."
+
 
 class Released(Conclude, frozen=True):
     """The policy will not answer."""
@@ -57,8 +59,9 @@ class Ticket:
         if isinstance(self._kind, GateRequest) and (self.is_forwarded or self._is_concluded):
             return events.RequestRunning(self.number, self._kind, self._model, at=now)
         if self._kind is None:
-            self.release("vrammon has an internal error; see its log.")
-        if self._kind is None or self._is_concluded:
+            self.release(INTERNAL_ERROR)  # The order may be what caused the fault.
+            return None
+        if self._is_concluded:
             return None
         return events.DemandMade(self.number, self._kind, self._caller, now - self._made_at, at=now)
 

@@ -25,6 +25,7 @@ MOST_NAMED = 3
 
 
 def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: Queue) -> Plan:
+    """Chooses the models that must give way to the load, and returns the next step towards its room."""
     if model.attempt and not model.traits.queues_jobs:
         return Wait(f"Waiting for {model.name} to load with other options", is_for_others=True)
     fit = assess(state, demand, model, load, waiting)
@@ -35,6 +36,7 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
     _describe(demand, fit)
     swap = swapping.expect(state, demand, fit)
     in_order = _candidates(state, demand, fit, swap.outgoing)
+    # The most room that can be made. If even that seems too little, a load that is not proved too large is tried.
     most = sum(fit.room([*swap.outgoing, *in_order], later=True).values())
     fit.need = sizes.after_failures(state, model, load, fit.need, most)
 
