@@ -4,7 +4,7 @@ IS_ROOT := $(filter 0,$(shell id -u))
 # Root and packagers install for the system, and anyone else for themselves.
 FOR_SYSTEM := $(IS_ROOT)$(DESTDIR)
 PREFIX ?= $(if $(FOR_SYSTEM),/usr/local,$(HOME)/.local)
-# The service cannot see into home directories, so it prefers the system's Python to one from pyenv or conda.
+# The daemon cannot see into home directories, so it prefers the system's Python to one from pyenv or conda.
 SERVICE_PYTHON ?= $(shell /usr/bin/python3 -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' \
 	2>/dev/null && echo /usr/bin/python3 || echo $(PYTHON))
 # The tests mostly wait, so each core gets four workers.
@@ -26,7 +26,7 @@ UNIT := $(DESTDIR)$(PREFIX)/lib/systemd/system/vrammon.service
 USERS := $(DESTDIR)$(PREFIX)/lib/sysusers.d/vrammon.conf
 CONFIG := $(DESTDIR)/etc/vrammon/vrammon.yaml
 SETUPS_UNIT := $(if $(FOR_SYSTEM),$(DESTDIR)/etc/systemd/system,$(or $(XDG_CONFIG_HOME),$(HOME)/.config)/systemd/user)/vrammon.service
-# `vrammon setup` writes these, so that the service may start and stop the services in its configuration.
+# `vrammon setup` writes these, so that the daemon may start and stop the services in its configuration.
 PERMISSION := "$(DESTDIR)/etc/polkit-1/rules.d/50-vrammon-services.rules" \
 	"$(DESTDIR)"/etc/systemd/system/vrammon-container-*.service
 # `vrammon setup` of earlier releases left this file, which would put a removed user back in the group.
@@ -46,7 +46,7 @@ run: .venv/.runtime
 demo: .venv/.runtime
 	@exec $(BIN)/vrammon demo $(ARGS)
 
-# The service runs an installed copy, so that it outlives the clone and a pull changes nothing under it.
+# The daemon runs an installed copy, so that it outlives the clone and a pull changes nothing under it.
 setup: install
 	@exec "$(COMMAND)" setup $(ARGS)
 
@@ -57,7 +57,7 @@ install: install-program $(if $(FOR_SYSTEM),install-service)
 	@$(if $(FOR_SYSTEM)$(findstring :$(PREFIX)/bin:,:$(PATH):),,echo "Add $(PREFIX)/bin to your PATH.")
 
 # It is built beside the last copy, which a failed download therefore leaves working.
-# The last copy is moved before it is deleted, which takes seconds, so that the service can restart meanwhile.
+# The last copy is moved before it is deleted, which takes seconds, so that the daemon can restart meanwhile.
 install-program:
 	umask 022 && $(SERVICE_PYTHON) -m venv --clear "$(DRAFT)"
 	umask 022 && "$(DRAFT)/bin/python" $(PIP) . || { rm -rf "$(DRAFT)"; exit 1; }

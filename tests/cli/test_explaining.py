@@ -97,7 +97,7 @@ def test_in_a_dry_run_a_refusal_names_the_setting_and_leaves_a_receipt(product, 
 def test_check_config_blames_the_warning_only_where_that_dropped_critical(product, commands, thresholds, is_blamed):
     product.configure(f"thresholds: {thresholds}")
     remarks = commands.run("check-config").stderr
-    assert "No critical level is in force" in remarks and ("The warning is above" in remarks) == is_blamed
+    assert "No critical level is in force" in remarks and ("The warning level is above" in remarks) == is_blamed
 
 
 STOPPED_BY_COMMANDS = {"kind": "command", "test": ["true"], "unload": ["true"], "interrupt": True}

@@ -167,8 +167,8 @@ GATED_OLLAMA = {"kind": "ollama", "url": "127.0.0.1:11435", "gate": "127.0.0.1:1
         ([GATED_OLLAMA], {"warm": True, "ttl": "5m"}, "The `ttl` of 'voice' does nothing"),
         ([{"kind": "comfyui"}], {"warm": True}, "`warm` does nothing for 'voice'"),
         ([GATED_OLLAMA, {"kind": "comfyui"}], {"match": "comfyui", "warm": True}, "`warm` does nothing for 'comfyui'"),
-        ([{"kind": "ollama"}], {"max_wait": "5s"}, "The `max_wait` of 'voice' holds for no client"),
-        ([{"kind": "ollama"}], {"on_timeout": "forward"}, "The `on_timeout` of 'voice' holds for no client"),
+        ([{"kind": "ollama"}], {"max_wait": "5s"}, "The `max_wait` of 'voice' has no effect"),
+        ([{"kind": "ollama"}], {"on_timeout": "forward"}, "The `on_timeout` of 'voice' has no effect"),
     ],
 )
 def test_check_config_remarks_on_keys_that_do_nothing(product, commands, card, servers, rule, remark):

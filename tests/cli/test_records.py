@@ -174,7 +174,7 @@ def test_a_client_that_goes_around_a_gate_is_named_with_the_address_to_use(home,
     assert (load["model"], load["gated"], load["client"], load["waited_s"]) == ("chat", False, None, None)
     assert daemon.metric("vrammon_loads_total", server="ollama", outcome="whole", gated="false") == 1
     for screen in (*home.screens(), commands.words("doctor")):
-        assert "A client of ollama went around its gate" in screen
+        assert "A client of ollama bypassed its gate" in screen
         assert f"Send its clients to {home.gates[home.ollama.url]} instead of {home.ollama.url}" in screen
         assert "A client of llama.cpp" not in screen
 

@@ -104,7 +104,7 @@ def test_without_a_daemon_a_launch_waits_for_the_counters_and_says_that_it_holds
     [
         (("--need", "12G", "--wait", "300ms"), "true got no room in"),
         (("--need", "25G", "--wait", "1h"), "No device has 25.0 GiB"),
-        (("--hold",), "--hold keeps what --need asks for"),
+        (("--hold",), "--hold reserves what --need asks for"),
     ],
 )
 def test_a_wait_that_expires_or_is_hopeless_and_a_hold_of_nothing_are_125(product, card, options, cause):

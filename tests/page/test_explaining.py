@@ -76,7 +76,7 @@ def test_recent_loads_show_their_waits_and_outcomes_latest_first(stage):
     assert chat.startswith("ollama loaded chat (14.0 GiB), after a wait of 30 s")
     assert "It waited for coder to finish its answer" in chat
     assert chat.endswith("loaded in 6 s · for 192.0.2.7")
-    assert "without going through its gate" in big
+    assert "bypassing its gate" in big
     assert "loaded in" not in big  # Its time is unknown.
 
 

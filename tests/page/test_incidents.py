@@ -88,8 +88,8 @@ def test_a_client_that_goes_around_a_gate_is_told_the_address_to_use(page, produ
 
     gate = daemon.status()["servers"][0]["gate"]
     expect(page.locator(".notice")).to_contain_text(f"Send its clients to {gate} instead of {ollama.url}")
-    assert texts(page, ".notice strong")[0].startswith("A client of ollama went around its gate")
-    assert "without going through its gate" in texts(page, ".load")[0]
+    assert texts(page, ".notice strong")[0].startswith("A client of ollama bypassed its gate")
+    assert "bypassing its gate" in texts(page, ".load")[0]
 
 
 def test_it_follows_a_real_ollamas_load_from_its_wait_to_its_outcome(page, softgpu):

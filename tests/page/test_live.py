@@ -56,7 +56,7 @@ def test_it_is_plain_about_gpus_and_servers_that_cannot_be_read(page, product, m
     daemon.wait_for("server is down")
     page.goto(daemon.url)
 
-    expect(page.locator(".tile .level")).to_have_text(["? unreadable", "✓ ok", "✓ ok", "⊘ gone"])
+    expect(page.locator(".tile .level")).to_have_text(["? unreadable", "✓ ok", "✓ ok", "⊘ lost"])
     expect(page.locator(".headline")).to_contain_text(["Unknown because", "120.0 GiB available", "Gone because"])
     assert page.locator(".gpu").first.locator(".curve, .stack").count() == 0
     assert texts(page, ".gpu:nth-child(2) dt") == ["Pressure", "Carve-out", "GTT", "Combined"]
@@ -67,7 +67,7 @@ def test_it_is_plain_about_gpus_and_servers_that_cannot_be_read(page, product, m
     unreadable, gone = texts(page, ".remedy")
     assert {unreadable, gone} <= set(remedies)
     assert "If it was removed, reload vrammon" in gone
-    assert {"server down", "GPU gone"} <= set(texts(page, ".event b"))
+    assert {"server down", "GPU lost"} <= set(texts(page, ".event b"))
 
 
 def test_it_says_when_the_daemon_stops_answering_and_recovers(page, product, card):

@@ -12,19 +12,19 @@ from vrammon.values.text import GIB, size_text
 def test_the_first_screen_shows_all_of_eight_gpus_and_leads_to_the_one_in_trouble(stage):
     page = stage.show(bad_day())
 
-    assert page.title() == "critical, gone, vllm down, warning, paused, 1 waiting · vrammon"
+    assert page.title() == "critical, lost, vllm down, warning, paused, 1 waiting · vrammon"
     assert is_on_screen(page, page.locator("#overview")) and fits_sideways(page)
     assert texts(page, ".tile .level") == [
         "✓ ok",
         "▲ warning",
-        "⊘ gone",
+        "⊘ lost",
         "☾ asleep",
         "✓ ok",
         "✓ ok",
         "■ critical",
         "✓ ok",
     ]
-    assert texts(page, ".summary .level") == ["■ 1 critical", "▲ 1 warning", "⊘ 1 gone", "✓ 4 ok", "☾ 1 asleep"]
+    assert texts(page, ".summary .level") == ["■ 1 critical", "▲ 1 warning", "⊘ 1 lost", "✓ 4 ok", "☾ 1 asleep"]
     assert texts(page, ".tile")[6].endswith("96% 1.0 GiB left 1 waiting, a model spilled")
     assert [text.split(" · ")[0] for text in texts(page, ".title .details")] == [f"device {n}" for n in range(8)]
     assert texts(page, ".headline")[2] == "Gone because it is no longer on the bus"

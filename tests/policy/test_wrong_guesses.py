@@ -123,4 +123,4 @@ def test_a_load_that_is_thought_not_to_fit_says_so_once():
     for _ in range(3):
         ask(world.run(5), "b")
     (line,) = world.run(5).logged("no room was made for a request")
-    assert line["cause"].startswith("it seems to need 30.0 GiB and its server's reserve, and 24.0 GiB can be had")
+    assert line["cause"].startswith("it seems to need 30.0 GiB and its server's reserve, and 24.0 GiB can be granted")

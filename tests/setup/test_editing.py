@@ -50,7 +50,7 @@ def test_only_the_new_entry_is_added(before, after):
 def test_run_again_it_adds_the_new_server_and_keeps_every_line_of_the_users(host, ollama_standin):
     before = SHIPPED.replace("# when:", "when:")
     host.write(before)
-    assert "no longer be for others to read" in host.setup()
+    assert "no longer be readable by other users" in host.setup()
     after = host.config.read_text()
     assert [line for line in after.splitlines() if ollama_standin.url not in line] == before.splitlines()
     assert vrammon.Settings.load(host.config).servers[0].url == ollama_standin.url

@@ -155,7 +155,7 @@ class TestBesideADaemon:
         host.setup("--no-gates")
         assert [server["name"] for server in daemon.status()["servers"]] == ["ollama", "llama.cpp"]
 
-        assert "None was started for this file" in host.setup("--config", folder / "other.yaml")
+        assert "No daemon was started for this file" in host.setup("--config", folder / "other.yaml")
         host.act_as(0)
         done = host.run("setup", "--yes")
         assert done.returncode == 1 and f"running already, and reads {host.config}" in done.stderr

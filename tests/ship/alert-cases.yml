@@ -105,8 +105,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, instance: a, gpu: "0"}
             exp_annotations:
-              summary: GPU 0 on a is short of memory, and no model may go
-              description: "`vrammon status` says who holds it, and why each model stays."
+              summary: GPU 0 on a is short of memory, and no model may be evicted
+              description: "`vrammon status` says who holds the memory, and why each model stays."
       - alertname: VrammonModelSpilled
         eval_time: 15m
         exp_alerts:

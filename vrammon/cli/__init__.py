@@ -49,6 +49,6 @@ class _Commands(click.Group):
 @click.group("vrammon", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="vrammon", message="%(prog)s %(version)s")
 def main() -> None:
-    """Tell the truth about GPU memory, and make idle models give way before it runs out."""
+    """Watch GPU memory, evict idle models before it runs out, and make room for each load."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

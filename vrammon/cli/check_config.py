@@ -17,7 +17,9 @@ def command(here: Here) -> None:
     settings, path = here.settings, places.config_file(here.config)
     levels = settings.thresholds.levels
     if settings.eviction.when != "running_out" and all(threshold.level == "warning" for threshold in levels):
-        why = " The warning is above the default one, which drops that." * ("critical" in settings.thresholds.overtaken)
+        why = " The warning level is above the default critical level, which is therefore dropped." * (
+            "critical" in settings.thresholds.overtaken
+        )
         remark(f"No critical level is in force, so pressure evicts only below host_floor.{why}")
     findings = [*idle_settings(settings), *ignored_thresholds(settings), *open_gates(settings)]
     remark(*(f"{finding.problem} {finding.remedy}" for finding in findings))

@@ -81,7 +81,7 @@ def print_json(value: object) -> None:
 def works_here(*, snapshots: bool = False, strict: bool = False) -> Callable[[Callback], Callback]:
     """Adds --config and --root, and --snapshot if the command changes nothing. The callback gets a `Here`.
 
-    A `strict` command does not go on with the defaults where it may not read the service's configuration.
+    A `strict` command does not go on with the defaults where it may not read the daemon's configuration.
     """
 
     def decorate(callback: Callback) -> Callback:
@@ -96,7 +96,9 @@ def works_here(*, snapshots: bool = False, strict: bool = False) -> Callable[[Ca
             callback(Here(_replay(snapshot) if snapshot else Files(root or "/"), settings, config), **options)
 
         if snapshots:
-            click.option("--snapshot", metavar="FILE", help="Read a saved machine.")(with_here)
+            click.option("--snapshot", metavar="FILE", help="Read a file from `vrammon snapshot`, not this machine.")(
+                with_here
+            )
         return config_option(root_option(with_here))
 
     return decorate

@@ -10,10 +10,10 @@ from vrammon.machine.reader import Reader
 @click.command("count")
 @vendor_option
 @click.option("--physical", is_flag=True, help="Count PCI functions, whatever the runtimes see.")
-@click.option("--at-least", type=click.IntRange(0), default=0, metavar="N", help="Exit 1 if there are fewer.")
+@click.option("--at-least", type=click.IntRange(0), default=0, metavar="N", help="Exit 1 if there are fewer devices.")
 @works_here(snapshots=True)
 def command(here: Here, vendor: str | None, physical: bool, at_least: int) -> None:
-    """Print how many devices HIP, CUDA or Level Zero sees from here."""
+    """Print how many devices HIP, CUDA or Level Zero sees."""
     with Reader(here.files, here.settings) as reader:
         reader.only_vendor = vendor
         if physical:

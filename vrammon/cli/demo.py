@@ -23,14 +23,14 @@ READING_S_PER_WORD = 0.1
 @click.option("--config", hidden=True, expose_value=False)  # every command takes these two; the demo ignores them
 @click.option("--root", hidden=True, expose_value=False)
 def command(keep: bool) -> None:
-    """Watch the real daemon and its gates work on a simulated Strix Halo."""
+    """Run the real daemon on a simulated Strix Halo."""
     from vrammon.simulation.story import Stalled
 
     try:
         with tempfile.TemporaryDirectory(prefix="vrammon-") as folder, suppress(asyncio.CancelledError):
             asyncio.run(_play(Path(folder), keep))
     except Stalled as error:
-        fail(NO, f"The demo cannot go on: {error}.")
+        fail(NO, f"The demo cannot continue: {error}.")
 
 
 async def _play(folder: Path, keep: bool) -> None:

@@ -38,9 +38,12 @@ class _Exec(click.Command):
 @click.command("exec", cls=_Exec, context_settings={"allow_interspersed_args": False})
 @pick_options(evicts=True)
 @click.option(
-    "--wait", type=Typed("duration", duration_between("0s", "365d")), default="0", help="Queue for up to this long."
+    "--wait",
+    type=Typed("duration", duration_between("0s", "365d")),
+    default="0",
+    help="Wait in the queue for room for up to this long.",
 )
-@click.option("--hold", is_flag=True, help="Keep all of --need from others for as long as COMMAND runs.")
+@click.option("--hold", is_flag=True, help="Reserve all of --need for as long as COMMAND runs.")
 @works_here()
 @click.argument("argv", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(
@@ -60,7 +63,7 @@ def command(
     except OSError as error:
         _cannot_run(argv[0], error)
     if hold and not need:
-        fail(OWN_FAILURE, "--hold keeps what --need asks for; add that, such as --need 12GiB or --need all.")
+        fail(OWN_FAILURE, "--hold reserves what --need asks for, so add --need 12GiB or --need all.")
     who = printable(os.path.basename(argv[0]))[:200]
     request = Request(count=count, evict=True, launch=True, hold=hold, wait_s=wait, engine=engine, who=who)
     try:

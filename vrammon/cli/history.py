@@ -10,7 +10,9 @@ from vrammon.values.reports import Records, record_fields, timestamp
 
 
 @click.command("history")
-@click.option("--since", type=Typed("when", moment), help="Such as 3am, 2h, yesterday or 2026-03-14.")
+@click.option(
+    "--since", type=Typed("when", moment), help="The earliest time, such as 3am, 2h, yesterday or 2026-03-14."
+)
 @click.option("--all", "everything", is_flag=True, help="Add loads, changes of level and the other events.")
 @click.option("--summary", is_flag=True, help="Add up loads, waits, evictions and swaps.")
 @json_option

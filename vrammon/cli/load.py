@@ -11,7 +11,7 @@ from vrammon.values.launches import Answer
 @click.argument("name", type=NAME)
 @works_here()
 def command(here: Here, name: str) -> None:
-    """Make room for a model and load it, or start a service, as a request would."""
+    """Load a model or start a service. The daemon makes room first, as it does for a request."""
 
     def ask() -> Answer:
         done = ask_daemon(here.settings, AskLoad(here.files.root, name), remark)

@@ -10,10 +10,10 @@ from vrammon.values.text import size_text
 @click.argument("size", type=SIZE_OR_ALL)
 @vendor_option
 @gpu_option
-@click.option("--dry-run", is_flag=True, help="Say what would go, and unload nothing.")
+@click.option("--dry-run", is_flag=True, help="Say which models would be evicted, and unload nothing.")
 @works_here()
 def command(here: Here, size: int | str, vendor: str | None, gpu: tuple[str, ...], dry_run: bool) -> None:
-    """Evict idle models until SIZE is available, or none if it cannot be. `all` clears one GPU."""
+    """Evict idle models until SIZE is available. If that is impossible, none is evicted. `all` clears one GPU."""
     request = needing(Request(evict=True, dry_run=dry_run), size)
     for grant in choose(here, vendor, gpu, request, runtime=False).grants:
         if grant.available >= request.need:

@@ -9,5 +9,5 @@ from vrammon.values.demands import Pause
 @click.argument("duration", type=DURATION, default="1h")
 @works_here()
 def command(here: Here, duration: float) -> None:
-    """Evict nothing unasked for DURATION (1h), except below host_floor and at emergency."""
+    """Pause automatic eviction for DURATION (1h). host_floor and the emergency level still evict."""
     give(here, Pause(duration))

@@ -13,7 +13,7 @@ from vrammon.values.launches import Request
 def command(
     here: Here, vendor: str | None, gpu: tuple[str, ...], need: int, count: int, engine: str | None, as_json: bool
 ) -> None:
-    """Print the index of the best device for a launch. Evicts nothing."""
+    """Print the index of the best device for a launch. This evicts nothing."""
     choice = choose(here, vendor, gpu, Request(need=need, count=count, who="pick"))
     remark(*advice.before_launch(choice.grants, engine))
     if not as_json:

@@ -7,8 +7,8 @@ from vrammon.values.demands import PinOrder
 
 @click.command("pin")
 @click.argument("name", type=NAME)
-@click.option("--for", "seconds", type=DURATION, help="How long. Default: until it is unpinned.")
+@click.option("--for", "seconds", type=DURATION, help="How long the pin lasts. Default: until `vrammon unpin`.")
 @works_here()
 def command(here: Here, name: str, seconds: float | None) -> None:
-    """Keep a model, or all of a server's, from being evicted."""
+    """Protect a model from eviction. A server's name means all of its models."""
     give(here, PinOrder(name, seconds))

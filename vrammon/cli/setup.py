@@ -1,4 +1,4 @@
-"""`vrammon setup`: surveys the machine, asks, and then writes the configuration and starts the service."""
+"""`vrammon setup`: surveys the machine, asks, and then writes the configuration and starts the daemon."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,10 +22,10 @@ NOT_CONFIRMED = "Nothing was done. `--yes` continues without asking."
 
 
 @click.command("setup")
-@click.option("--yes", is_flag=True, help="Do not ask. This adds no service.")
+@click.option("--yes", is_flag=True, help="Proceed without asking. Only --service adds a service.")
 @click.option("--service", "names", multiple=True, metavar="NAME", help="Add this unit or container as a service.")
-@click.option("--dry-run", is_flag=True, help="Start the service with dry_run: true, so that it evicts nothing.")
-@click.option("--print", "only_print", is_flag=True, help="Only print the configuration that it would write.")
+@click.option("--dry-run", is_flag=True, help="Start the daemon with dry_run: true, so that it evicts nothing.")
+@click.option("--print", "only_print", is_flag=True, help="Only print the configuration that setup would write.")
 @click.option("--no-gates", is_flag=True, help="Give the servers no gates.")
 @config_option
 @root_option
@@ -38,12 +38,12 @@ def command(
     config: str | None,
     root: str | None,
 ) -> None:
-    """Find the servers, write the configuration, and start the service."""
+    """Find the servers, write the configuration, and start the daemon."""
     from vrammon.setup import starting, telling
     from vrammon.setup.proposal import propose, survey_of
 
     if names and no_gates:
-        fail(WRONG_CALL, "A service needs a gate, so --service cannot go with --no-gates.")
+        fail(WRONG_CALL, "A service needs a gate, so --service cannot be used with --no-gates.")
     files = Files(root or "/")
     named_config = places.named_config(config)
     usual_config = places.system_config() if os.geteuid() == 0 else places.user_config()
@@ -103,7 +103,7 @@ def _carry_out(proposal: "Proposal", start: "Start", *, asks: bool) -> None:
         permitting.install(permission)
         start.after_writing()
     _say("", *start.result, *permitting.remarks(permission))
-    _say(*telling.next_steps(proposal, for_the_service=bool(units.group())))
+    _say(*telling.next_steps(proposal, for_the_daemon=bool(units.group())))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from vrammon.cli.common import NO, Here, fail, remark, works_here
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
 @works_here()
 def command(here: Here, file: str) -> None:
-    """Save what vrammon reads from this machine, for a bug report."""
+    """Save this machine's readings for a bug report."""
     from vrammon.doctor.examination import examine
     from vrammon.machine.snapshot import Recorder
     from vrammon.settings import Settings

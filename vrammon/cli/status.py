@@ -8,7 +8,7 @@ from vrammon.launch import asking
 @json_option
 @works_here(snapshots=True)
 def command(here: Here, as_json: bool) -> None:
-    """Show each GPU, who holds its memory, and who would go next."""
+    """Show each GPU's memory and holders. This includes which model would be evicted next."""
     obstacles: list[str] = []
     status, records = asking.status_and_records(here.files, here.settings, obstacles.append)
     for obstacle in obstacles:

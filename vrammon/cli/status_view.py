@@ -57,7 +57,7 @@ def show_recent(screen: Screen, records: Records) -> None:
 
 
 def level_text(gpu: Gpu) -> str:
-    level = "gone" if gpu.lost else gpu.level if gpu.state == "active" else gpu.state
+    level = "lost" if gpu.lost else gpu.level if gpu.state == "active" else gpu.state
     return level + ", contended" * bool(gpu.contended)
 
 

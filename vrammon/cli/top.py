@@ -25,7 +25,7 @@ KEPT_READINGS = 120
 @click.command("top")
 @works_here()
 def command(here: Here) -> None:
-    """Show the status live. q leaves."""
+    """Show the status live. Press q to quit."""
     from rich.console import Console
 
     from vrammon.cli.top_view import frame

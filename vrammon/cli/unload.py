@@ -17,7 +17,7 @@ from vrammon.values.demands import UnloadDemand
 @gpu_option
 @works_here()
 def command(here: Here, names: tuple[str, ...], every: bool, gpu: tuple[str, ...]) -> None:
-    """Unload models, or all of a server's, now. Busy and pinned ones stay."""
+    """Unload models now. A server's name means all of its models. Busy and pinned models stay."""
     if names and every:
         fail(WRONG_CALL, "Give names or --all, not both.")
     if not (names or every):

@@ -1,4 +1,4 @@
-"""Compares the permission that the system's service needs for its services with the one that is installed."""
+"""Compares the permission that the system's daemon needs for its services with the one that is installed."""
 
 import asyncio
 import re

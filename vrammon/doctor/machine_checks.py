@@ -32,7 +32,7 @@ def unmeasured_gpus(exam: Examination) -> Iterator[Finding]:
             yield Finding(gpu.id, f"It cannot be measured: {gpu.cause}.", gpu.remedy)
     for each in exam.status.gpus:
         if each.lost and all(card.id != each.id for card in exam.view.cards):
-            yield Finding(each.id, "It was there, and has gone.", IF_GONE)
+            yield Finding(each.id, "It has disappeared since the daemon saw it.", IF_GONE)
 
 
 def other_drivers(exam: Examination) -> Iterator[Finding]:
@@ -107,7 +107,7 @@ def permissions(exam: Examination) -> Iterator[Finding]:
             "holders",
             f"{reader} may not read the fdinfo of {exam.hidden_processes} processes, and {size_text(unowned)} has no "
             "known owner. Pressure is right regardless.",
-            f"Run as root, or give the service CAP_SYS_PTRACE, which is close to root, and restart it:\n{drop_in}",
+            f"Run as root, or give the daemon CAP_SYS_PTRACE, which is close to root, and restart it:\n{drop_in}",
         )
     if in_kfd and exam.facts.hidden_kfd_nodes:
         yield Finding(

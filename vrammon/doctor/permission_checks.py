@@ -1,4 +1,4 @@
-"""Findings about the permission with which the system's service starts and stops its services."""
+"""Findings about the permission with which the system's daemon starts and stops its services."""
 
 import os
 import pwd
@@ -43,7 +43,7 @@ def permission(exam: Examination) -> Iterator[Finding]:
 
 
 def _is_for_the_service(settings: Settings) -> bool:
-    """Whether the system's service is installed, and these are its servers."""
+    """Whether the system's daemon is installed, and these are its servers."""
     try:
         pwd.getpwnam(DAEMON_USER)
         return Settings.load(places.system_config()).servers == settings.servers

@@ -32,7 +32,7 @@ def idle_settings(settings: Settings) -> Iterator[Finding]:
     patterns = Patterns(rule.match for rule in settings.models)
     for rule in settings.models:
         if rule.pinned and not (first := settings.models[patterns.first([rule.match]) or 0]).pinned:
-            problem = f"The pin on {rule.match!r} never counts, because {first.match!r} matches first."
+            problem = f"The pin on {rule.match!r} has no effect, because {first.match!r} matches first."
             yield Finding(SUBJECT, problem, "Move the pin above it.")
     yield from _ttls_that_never_fire(settings, patterns)
     yield from _idle_rules(settings)
@@ -69,7 +69,7 @@ def _idle_rules(settings: Settings) -> Iterator[Finding]:
             yield Finding(SUBJECT, problem, "ComfyUI never can, and a `command` server needs `restore`.")
         if not has_gate and (rule.max_wait_s is not None or rule.on_timeout != "refuse"):
             key = "on_timeout" if rule.max_wait_s is None else "max_wait"
-            problem = f"The `{key}` of {rule.match!r} holds for no client, because requests wait only at a gate."
+            problem = f"The `{key}` of {rule.match!r} has no effect, because requests wait only at a gate."
             yield Finding(SUBJECT, problem, "Give the model's server a `gate`.")
 
 

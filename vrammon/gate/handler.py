@@ -83,7 +83,7 @@ class RequestHandler:
     async def handle(self, *, on_loopback: bool) -> web.StreamResponse:
         """Answers the request with its server's reply, or with a refusal."""
         if not self._request.raw_path.startswith("/"):
-            return self._refusal(400, "this is no proxy; give a path")
+            return self._refusal(400, "a gate is not a forward proxy; request a path")
         if not on_loopback and re.fullmatch(self._adapter.private_routes, self._path):
             return self._refusal(403, "this route is served only by a gate on loopback")
         try:

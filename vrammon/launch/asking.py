@@ -62,7 +62,7 @@ def room(reader: Reader, settings: Settings, request: Request, remark: Remark) -
     except DaemonStopped:
         if time.monotonic() >= deadline:
             raise
-        remark("The daemon has stopped; waiting for it to be back.")
+        remark("The daemon has stopped; waiting for it to return.")
         _await_daemon(files, settings, min(deadline, time.monotonic() + RESTART_S))
         if (left_s := deadline - time.monotonic()) <= 0:
             raise
@@ -120,7 +120,7 @@ def ask_if_allowed(files: Files, settings: Settings, ask: Ask, remark: Remark) -
     try:
         return ask_daemon(settings, ask, remark) if files.is_live else None
     except DaemonError as error:
-        remark(f"Going on without the daemon: {error}.")
+        remark(f"Continuing without the daemon: {error}.")
         return None
 
 

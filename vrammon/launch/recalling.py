@@ -26,7 +26,7 @@ def history(files: Files, settings: Settings, remark: Remark) -> Records:
         except PermissionError:
             if settings.state_dir or folder != places.system_state():
                 raise
-            remark(f"The service's history in {folder} is open only to the vrammon group.")
+            remark(f"The daemon's history in {folder} is open only to the vrammon group.")
     events.sort(key=lambda event: event.time)
     return Records(
         receipts=[event for event in events if is_receipt(event)],

@@ -217,7 +217,7 @@ def _tell_of_presence(state: State, gpu: GpuTracker) -> None:
     is_lost = gpu.is_gone or card.lost
     if is_lost and not gpu.told.lost:
         state.log("warning", "GPU is gone", gpu=gpu.id)
-        state.do(Emit(event(state, "gpu_lost", gpu, f"The {card.name} at {gpu.id} has gone: {measure.cause}")))
+        state.do(Emit(event(state, "gpu_lost", gpu, f"The {card.name} at {gpu.id} has disappeared: {measure.cause}")))
     gpu.told.lost = is_lost
 
 

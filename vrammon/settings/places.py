@@ -10,7 +10,7 @@ CONFIG_NAME, SOCKET_NAME = "vrammon.yaml", "control.sock"
 
 
 def system(path: str) -> Path:
-    """The variable is for the tests, which must not reach this machine's service."""
+    """The variable is for the tests, which must not reach this machine's daemon."""
     return Path(os.environ.get("VRAMMON_TEST_SYSTEM", "/"), path)
 
 

@@ -1,1 +1,1 @@
-"""The first run: finds the servers, writes the configuration, and starts the service."""
+"""The first run: finds the servers, writes the configuration, and starts the daemon."""

@@ -72,7 +72,7 @@ def write_privately(path: Path, before: bytes | None, after: bytes, group: str |
         raise ConfigError(f"{path} was changed meanwhile; run `vrammon setup` again.")
     if after == before and not others_may_read(path) and not group:
         return
-    umask = os.umask(0o022)  # the service has to get into the folder
+    umask = os.umask(0o022)  # the daemon has to get into the folder
     path.parent.mkdir(parents=True, exist_ok=True)
     os.umask(umask)
     draft = path.with_name(f".{path.name}.new")

@@ -61,7 +61,7 @@ def _in_a_container(port: int, gate_port: int, inner_port: int | None, host: str
     inner = inner_port or "PORT_INSIDE"
     yield f'  3. Create its container again with `ports: ["{units.LOOPBACK}:{gate_port}:{inner}"]`'
     yield f"     in its Compose file, or with `-p {units.LOOPBACK}:{gate_port}:{inner}`."
-    yield "  Another container that calls it by name goes around the gate. Point that one at"
+    yield "  Another container that calls it by name bypasses the gate. Point that one at"
     yield f'  http://host.docker.internal:{port}, with `extra_hosts: ["host.docker.internal:host-gateway"]`.'
     if not is_any(host):
         yield f'  For that, make `gate` a list, and add "{DOCKERS_BRIDGE}:{port}" to it.'

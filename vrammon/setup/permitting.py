@@ -1,4 +1,4 @@
-"""Shows and installs the permission with which the system's service starts and stops its services."""
+"""Shows and installs the permission with which the system's daemon starts and stops its services."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""How the configuration comes into force: by a new service, by the daemon that runs already, or by hand."""
+"""How the configuration comes into force: by a new daemon, by one that runs already, or by hand."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -14,8 +14,8 @@ from vrammon.setup import units
 from vrammon.setup.running import running_daemon
 from vrammon.setup.units import Service, ServiceError
 
-INSTALL = "In a clone, `sudo make install` puts it where the service can run it. Or run `vrammon setup` as a user."
-LOOK = "`vrammon status` shows what it sees, and `vrammon doctor` what is still amiss."
+INSTALL = "In a clone, `sudo make install` puts it where the daemon can run it. Or run `vrammon setup` as a user."
+LOOK = "`vrammon status` shows what it sees, and `vrammon doctor` what is still wrong."
 
 
 class Start(NamedTuple):
@@ -40,16 +40,16 @@ def start_for(files: Files, settings: Settings, path: Path, *, is_named: bool) -
             )
         if is_named:
             return Start(
-                [], [f"None was started for this file, because a daemon is running already, and {running.why}."]
+                [], [f"No daemon was started for this file, because another is running already, and {running.why}."]
             )
         raise ServiceError(
             f"a daemon is running already, and {running.why}.\n"
-            "Stop it, or run `vrammon setup` as whoever started it: with sudo, for the system's service."
+            "Stop it, or run `vrammon setup` as whoever started it: with sudo, for the system's daemon."
         )
     obstacle = _obstacle(path, files.root) if service.is_system else None
     if not service.is_possible():
         command = shlex.join([*units.program(), "run", *arguments])
-        remarks = [f"It could not be the system's service, because {obstacle}.", INSTALL] * bool(obstacle)
+        remarks = [f"It could not be the system's daemon, because {obstacle}.", INSTALL] * bool(obstacle)
         return Start([], ["There is no systemd here to run it. Start it with:", f"  {command}", *remarks])
     if obstacle:
         raise ServiceError(f"{obstacle}.\n{INSTALL}")
@@ -57,8 +57,8 @@ def start_for(files: Files, settings: Settings, path: Path, *, is_named: bool) -
 
 
 def _with(service: Service) -> Start:
-    plan = [f"A service will be installed as {service.path}."] * bool(service.unit_to_write())
-    plan.append("The service will be enabled and started.")
+    plan = [f"The daemon's systemd unit will be installed as {service.path}."] * bool(service.unit_to_write())
+    plan.append("The daemon will be enabled and started.")
     if not service.is_system:
         notes = ["It stops when you log out, unless you run `loginctl enable-linger` once."]
     elif service.member:
@@ -73,7 +73,7 @@ def _with(service: Service) -> Start:
 def _obstacle(config: Path, root: str) -> str | None:
     needed = (path for path in (config, Path(root)) if path != places.system_config())
     hidden = next(filter(units.is_hidden_from_the_service, needed), None)
-    return units.why_root_may_not_run_it() or (f"the service cannot see {hidden}" if hidden else None)
+    return units.why_root_may_not_run_it() or (f"the daemon cannot see {hidden}" if hidden else None)
 
 
 def _reload(files: Files, settings: Settings) -> None:

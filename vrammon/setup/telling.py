@@ -91,25 +91,25 @@ def changes(proposal: Proposal) -> Iterator[str]:
     if after.dry_run != before.dry_run:
         yield f"{path} gets `dry_run: true` under `eviction`."
     if others_may_read(path):
-        yield f"{path} will no longer be for others to read."
+        yield f"{path} will no longer be readable by other users."
     if is_new and path == places.user_config() and places.system_config().exists():
         yield f"For this user, it takes the place of {places.system_config()}."
 
 
-def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
+def next_steps(proposal: Proposal, *, for_the_daemon: bool) -> Iterator[str]:
     for entry in proposal.entries:
         if "api_key_file" in entry:
             file, access = proposal.survey.path.parent / str(entry["api_key_file"]), "root:vrammon, mode 640"
             yield ""
             yield f"{name_of(entry)} needs its API key. Put that, alone, in this file:"
-            yield f"  {file} ({access if for_the_service else 'mode 600'})"
+            yield f"  {file} ({access if for_the_daemon else 'mode 600'})"
     gated = [entry for entry in proposal.entries if "gate" in entry]
     for entry in gated:
         name = name_of(entry)
         yield ""
         if entry["kind"] == "service":
             yield f"Point all of {name}'s clients at http://{entry['gate']}"
-            yield "  A request that goes around the gate does not start it, and a stop can cut that request."
+            yield "  A request that bypasses the gate does not start the service, and a stop can interrupt it."
         else:
             yield f"Point {name}'s clients at http://{entry['gate']}"
         yield from how_to_swap_ports(name, entry, proposal.survey)
@@ -120,4 +120,4 @@ def next_steps(proposal: Proposal, *, for_the_service: bool) -> Iterator[str]:
     if proposal.settings.eviction.dry_run:
         yield ""
         yield "This is a dry run: `vrammon history` shows what would have been evicted, and nothing is."
-        yield "To end it, write `dry_run: false` in the configuration, and reload the service."
+        yield "To end it, write `dry_run: false` in the configuration, and reload the daemon."

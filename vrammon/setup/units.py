@@ -28,7 +28,7 @@ def program() -> list[str]:
 
 
 def group() -> str | None:
-    """The service's, if root may give it a file."""
+    """The daemon's, if root may give it a file."""
     return GROUP if os.geteuid() == 0 and any(each.gr_name == GROUP for each in grp.getgrall()) else None
 
 
@@ -39,10 +39,10 @@ def is_hidden_from_the_service(path: str | Path) -> bool:
 
 
 def why_root_may_not_run_it() -> str | None:
-    """Whoever can change the program would become the service."""
+    """Whoever can change the program would become the daemon."""
     for path in (program()[0], sys.executable, sys.prefix, __file__):
         if is_hidden_from_the_service(path):
-            return f"{path} is in a home or temporary directory, which the service cannot see"
+            return f"{path} is in a home or temporary directory, which the daemon cannot see"
         real = Path(path).resolve()
         for each in (real, *real.parents, *Path(path).parents):
             if (found := each.stat()).st_uid or found.st_mode & 0o002 or (found.st_gid and found.st_mode & 0o020):
@@ -87,7 +87,7 @@ class Service:
         return self.path.exists() and self.path.read_text(errors="replace") == self.unit_to_write()
 
     def add_user(self) -> None:
-        """Makes the service's user, and adds the member once. From a file, a removed member would be added again."""
+        """Makes the daemon's user, and adds the member once. From a file, a removed member would be added again."""
         if not self.is_system:
             return
         user = _template("vrammon.sysusers")

@@ -72,5 +72,5 @@ def load_message(load: Event, *, has_gate: bool, is_loaded: bool = False) -> str
     if gave_way := [*(load.evicted or ()), *(load.dropped or ())]:
         parts.append(f"in place of {', '.join(gave_way)}")
     if has_gate and not load.gated:
-        parts.append("without going through its gate")
+        parts.append("bypassing its gate")
     return ", ".join(parts)

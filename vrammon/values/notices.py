@@ -48,7 +48,7 @@ def server_notices(server: ServerState) -> Iterator[Notice]:
         state = "partly closed" if server.gate else "closed"
         yield Notice("gate", name, f"The gate of {name} is {state}: {server.gate_cause}.", GATE_REMEDY)
     if server.bypassed and server.gate:
-        problem = f"A client of {name} went around its gate in the last day, so no room was made for its load."
+        problem = f"A client of {name} bypassed its gate in the last day, so no room was made for its load."
         yield Notice("bypassed", name, problem, _bypass_remedy(server.gate, server.url))
     for model in server.failed_loads:
         remedy = (

@@ -15,8 +15,8 @@ spec:
           for: 10m
           labels: {severity: critical}
           annotations:
-            summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is short of memory, and no model may go"
-            description: "`vrammon status` says who holds it, and why each model stays."
+            summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is short of memory, and no model may be evicted"
+            description: "`vrammon status` says who holds the memory, and why each model stays."
 
         - alert: VrammonEvictionsNotWorking
           expr: increase(vrammon_evictions_total{outcome=~"failed|no_effect"}[15m]) > 0
@@ -39,7 +39,7 @@ spec:
           for: 1m
           labels: {severity: critical}
           annotations:
-            summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has gone"
+            summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has disappeared"
             description: "See `vrammon doctor` and `dmesg`. If it was taken out on purpose, reload vrammon."
 
         - alert: VrammonModelSpilled
@@ -77,8 +77,8 @@ spec:
           expr: increase(vrammon_gate_requests_total{outcome="expired"}[15m]) > 0
           labels: {severity: warning}
           annotations:
-            summary: "Requests for {{ $labels.server }} on {{ $labels.instance }} waited for a GPU in vain"
-            description: "`vrammon history --all` says who had it."
+            summary: "Requests for {{ $labels.server }} on {{ $labels.instance }} timed out while waiting for a GPU"
+            description: "`vrammon history --all` says who held the GPU."
 
         - alert: VrammonServerDown
           expr: vrammon_server_up == 0
@@ -94,13 +94,13 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "vrammon on {{ $labels.instance }} refused its new configuration, and runs with the old one"
-            description: "It will not start with that file. `vrammon check-config` names the fault."
+            description: "The daemon will not restart with that file. `vrammon check-config` names the fault."
 
         - alert: VrammonPolicyFault
           expr: increase(vrammon_policy_faults_total[15m]) > 0
           labels: {severity: warning}
           annotations:
-            summary: "vrammon on {{ $labels.instance }} had an internal error, and went on from its saved state"
+            summary: "vrammon on {{ $labels.instance }} had an internal error, and continued from its saved state"
             description: "This is a bug in vrammon. Its log has the traceback."
 
         - alert: VrammonStalled

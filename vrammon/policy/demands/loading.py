@@ -259,8 +259,8 @@ def _make_room(state: State, demand: Demand, fit: Fit, swap: swapping.Swap, wait
         return Answer()
     if is_short and fit.need.bytes is not None:
         room = size_text(sum(promise.bytes.values()))
-        cause = f"it seems to need {size_text(fit.need.bytes)} and its server's reserve, and {room} can be had"
-        running.tell_of_no_room(state, demand, model.server, f"{cause}; models[].needs overrules that")
+        cause = f"it seems to need {size_text(fit.need.bytes)} and its server's reserve, and {room} can be granted"
+        running.tell_of_no_room(state, demand, model.server, f"{cause}; set models[].needs if that size is wrong")
     for gpu in gpus:
         ledger.prepare_grant(state, gpu)
     return running.admit(state, demand, model, fit.need, promise)

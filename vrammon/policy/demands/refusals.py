@@ -82,7 +82,7 @@ def _headline(state: State, request: Request) -> str:
 def _device_lines(state: State, demand: Demand, request: Request, device: Device, offer: Offer | None) -> list[str]:
     gpu = state.gpus.get(device.gpu)
     if gpu is None:
-        return [f"{device.gpu}: its memory is unknown: it is ignored, or gone"]
+        return [f"{device.gpu}: its memory is unknown: it is ignored, or has disappeared"]
     if gpu.free is None:
         return [f"{gpu.id}: its memory is unknown: {gpu.measure.cause}"]
     title = f"{gpu.id} ({gpu.measure.card.name})"
@@ -132,5 +132,5 @@ def _models(state: State, demand: Demand, gpu: GpuTracker, offer: Offer) -> list
             lines.append(f"  {model.name} stays: {reason.text}")
     lines = lines[: 2 * MOST_NAMED]
     if offer.evictable:
-        return [*lines, f"  evicting all that may go would free at most {size_text(offer.evictable)}"]
+        return [*lines, f"  evicting every evictable model would free at most {size_text(offer.evictable)}"]
     return lines or ["  no listed model is known to be in this memory; see `servers` in the configuration"]

@@ -55,7 +55,7 @@ def forward_unexamined(state: State, demand: Demand, server: ServerRecord, error
     """Forwards a request that loads nothing or, given an `error`, one that may be for any model of its server."""
     may_be_for_any = error is not None and bool(server.up)
     if may_be_for_any:
-        tell_of_no_room(state, demand, server, f"it is not known what it would load: {error}")
+        tell_of_no_room(state, demand, server, f"it is not known what the request would load: {error}")
     _register(state, demand, None, server if may_be_for_any else None)
     state.do(Forward(demand.ticket, None))
     return Done()

@@ -47,7 +47,7 @@ def give_up(state: State, request: GateRequest) -> Answer:
     """Ends a try that something else got in the way of. It does not count against the model."""
     warming = _warming_of(state, request)
     warming.setbacks = max(0, warming.setbacks - 1)
-    return Answer(refusal=("other requests go first",))
+    return Answer(refusal=("other requests are served first",))
 
 
 def finish(state: State, demand: Demand, request: GateRequest) -> Answer:
@@ -93,7 +93,7 @@ def _make_room(state: State, demand: Demand, request: GateRequest, fit: Fit, cho
     if not demand.observation.is_fresh:
         return plans.observe(state, demand)
     if not _leaves_enough(state, fit):
-        return _refuse(state, request, model, "the program that it gave way to still has the memory")
+        return _refuse(state, request, model, "the program that it was evicted for still has the memory")
     for gpu in gpus:
         ledger.prepare_grant(state, gpu)
     _warming_of(state, request).told = None

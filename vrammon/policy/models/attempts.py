@@ -199,7 +199,7 @@ def _hangs(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
 def _give_up(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     if not model.traits.lists_early:  # Such a server may simply take no memory until it is used.
         stalled = span_text(state.now - attempt.progressed_at)
-        cause = f"it has taken no memory for {stalled}, so its room is no longer kept"
+        cause = f"it has taken no memory for {stalled}, so its reservation has ended"
         state.log("warning", "a load seems to hang", server=model.traits.name, model=model.name, cause=cause)
     if model.listed and model.listed.loading:
         model.copy = LoadedCopy(attempt.load, hangs=not model.traits.lists_early)

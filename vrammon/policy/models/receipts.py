@@ -153,7 +153,7 @@ def _freed(model: ModelRecord, eviction: Eviction, *, is_final: bool) -> Event:
 def _without_effect(model: ModelRecord, eviction: Eviction, freed: int | None, *, came_back: bool) -> Event:
     problem = None
     if came_back:
-        problem = "it was back at once"
+        problem = "it was loaded again at once"
     elif freed is None:
         problem = "the GPU could not be read afterwards"
     unloaded = f"Unloaded {model.name} because {eviction.because}"

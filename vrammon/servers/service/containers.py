@@ -1,6 +1,6 @@
 """Runs a service as a Docker or Podman container.
 
-Docker's socket is as good as root, so the system's service never runs either program. It starts root-owned one-shot
+Docker's socket is as good as root, so the system's daemon never runs either program. It starts root-owned one-shot
 units instead, each of which runs one fixed command on one container. `vrammon setup` writes those.
 """
 

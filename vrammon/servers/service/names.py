@@ -44,7 +44,7 @@ def container_name(text: str) -> str:
 
 
 def helper_unit(verb: Verb, container: str) -> str:
-    """Returns the root-owned one-shot unit through which the system's service does this to a container."""
+    """Returns the root-owned one-shot unit through which the system's daemon does this to a container."""
     return f"{HELPER_PREFIX}{verb}-{container}.service"
 
 
@@ -54,7 +54,7 @@ def helper_output(verb: Verb, container: str) -> str:
 
 
 def is_daemon_user() -> bool:
-    """Whether this process runs as the user of the system's service."""
+    """Whether this process runs as the user of the system's daemon."""
     with suppress(KeyError):
         return pwd.getpwuid(os.geteuid()).pw_name == DAEMON_USER
     return False

@@ -1,4 +1,4 @@
-"""The files that let the system's service start and stop exactly its configured units and containers."""
+"""The files that let the system's daemon start and stop exactly its configured units and containers."""
 
 import json
 from collections.abc import Collection, Mapping

@@ -86,7 +86,7 @@ async def systemctl(
     argv = ["systemctl", *scope, "--no-ask-password", verb, "--", unit]
     finished = await children.run(argv, timeout_s, spare_offspring=True)
     if finished.status and REFUSAL.search(finished.output):
-        remedy = "run vrammon as the system's service, or allow this user that unit in polkit"
+        remedy = "run vrammon as the system's daemon, or allow this user that unit in polkit"
         if is_daemon_user():
             remedy = "`sudo vrammon setup` installs the permission, which needs polkit"
         raise NotPermitted(f"vrammon is not permitted to {verb} {unit}; {remedy}")

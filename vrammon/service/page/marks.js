@@ -20,7 +20,7 @@ const KINDS = {
   server_down: { word: "server down", tone: "critical", shape: ALERT },
   server_up: { word: "server up", tone: "ok", shape: "M-5,0.5L-1.5,4L5,-4" },
   daemon_started: { word: "started", tone: "neutral", shape: "M-3.5,-5L5,0L-3.5,5Z" },
-  gpu_lost: { word: "GPU gone", tone: "critical", shape: ALERT },
+  gpu_lost: { word: "GPU lost", tone: "critical", shape: ALERT },
 };
 
 export const isLevelChange = (event) => event.event === event.level;

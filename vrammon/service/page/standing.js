@@ -9,7 +9,7 @@ const STANDINGS = {
   emergency: { sign: "✖", tone: "emergency" },
   critical: { sign: "■", tone: "critical" },
   warning: { sign: "▲", tone: "warning" },
-  gone: { sign: "⊘", tone: "critical" },
+  lost: { sign: "⊘", tone: "critical" },
   unreadable: { sign: "?", tone: "warning" },
   unknown: { sign: "?", tone: "warning" },
   ok: { sign: "✓", tone: "ok" },
@@ -17,7 +17,7 @@ const STANDINGS = {
 };
 
 export function standingOf(gpu) {
-  const word = gpu.lost ? "gone" : gpu.state === "active" ? gpu.level : gpu.state;
+  const word = gpu.lost ? "lost" : gpu.state === "active" ? gpu.level : gpu.state;
   const rank = Object.keys(STANDINGS).indexOf(word);
   return { word, ...STANDINGS[word], rank, isTrouble: word !== "ok" && word !== "asleep" };
 }
