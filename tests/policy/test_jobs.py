@@ -6,6 +6,7 @@ from msgspec import structs
 from tests.support.world import World
 from vrammon.policy import events
 from vrammon.values.demands import GateRequest
+from vrammon.values.models import OwnCall
 
 OLLAMA_GATE = 11435
 seen_or_not = pytest.mark.parametrize("visible", [True, False], ids=["processes seen", "processes hidden"])
@@ -13,7 +14,7 @@ seen_or_not = pytest.mark.parametrize("visible", [True, False], ids=["processes 
 
 def studio(visible=True, **options):
     world = World(visible=visible, **options)
-    world.add_ollama({"chat": 8}, gate_ports=frozenset([OLLAMA_GATE]))
+    world.add_ollama({"chat": 8, "other": 8}, gate_ports=frozenset([OLLAMA_GATE]))
     world.add_llama({"coder": 8}, gate_ports=frozenset([8081]))
     world.add_comfyui({"small": (4, 10), "large": (9, 21)})
     return world.run(1)
@@ -30,10 +31,10 @@ def chat(world):
     world.run(30)
 
 
-def render_that_calls_ollama(world, workflow):
+def render_that_calls_ollama(world, workflow, model=""):
     comfyui = world.servers["comfyui"]
     use_of = comfyui.use_of
-    comfyui.use_of = lambda *asked: structs.replace(use_of(*asked), calls_ports=frozenset([OLLAMA_GATE]))
+    comfyui.use_of = lambda *asked: structs.replace(use_of(*asked), calls=frozenset([OwnCall(OLLAMA_GATE, model)]))
     return world.request("comfyui", workflow, 60)
 
 
@@ -95,6 +96,15 @@ def test_a_request_at_another_gate_cannot_take_the_peak_of_a_workflow_that_calls
     world = studio()
     job = render_that_calls_ollama(world, "large")
     unrelated = world.run(5).request("llama", "coder")
+    call = world.run(1).request("ollama", "chat")
+    assert world.run(20) and (call.outcome, unrelated.forwarded_at) == ("served", None)
+    assert world.run(60) and (job.outcome, unrelated.outcome) == ("served", "served")
+
+
+def test_a_request_for_another_model_than_the_workflow_names_cannot_take_its_peak():
+    world = studio()
+    job = render_that_calls_ollama(world, "large", "Chat:latest")
+    unrelated = world.run(5).request("ollama", "other")
     call = world.run(1).request("ollama", "chat")
     assert world.run(20) and (call.outcome, unrelated.forwarded_at) == ("served", None)
     assert world.run(60) and (job.outcome, unrelated.outcome) == ("served", "served")

@@ -69,9 +69,15 @@ def test_another_model_or_size_changes_the_digest(number, inputs):
     ],
 )
 def test_the_ports_that_a_workflow_calls(inputs, ports):
-    assert read(NODES | {"7": inputs}).ports == ports
+    assert {call.port for call in read(NODES | {"7": inputs}).calls} == ports
 
 
 def test_workflows_that_cannot_be_read_share_no_digest():
     texts = [b'{"1": {"inputs": {"wid', b"[]", b"null", b"[" * 100_000, b'{"1": 5, "2": {"inputs": {"a": [[]]}}}']
     assert len({read_workflow(text).digest for text in texts}) == len(texts)
+
+
+@pytest.mark.parametrize(("model", "called"), [("qwen3:4b", "qwen3:4b"), (["99", 0], "")], ids=["named", "computed"])
+def test_the_model_that_a_workflow_calls(model, called):
+    workflow = read(NODES | {"7": {"url": "http://127.0.0.1:11435", "model": model}})
+    assert workflow.calls == {(11435, called)}

@@ -10,7 +10,7 @@ from vrammon.servers.adapter import Adapter, Program
 from vrammon.servers.calls import Call, Headers, WantedFields
 from vrammon.servers.comfyui_workflow import read_workflow
 from vrammon.servers.http_adapter import UNLOAD_TIMEOUT_S, Bytes, HttpAdapter
-from vrammon.values.models import Abilities, Listed, Load, ServerSettings, Use, Wanted
+from vrammon.values.models import Abilities, Listed, Load, OwnCall, ServerSettings, Use, Wanted
 from vrammon.values.text import MIB
 
 LEFTOVER_BYTES = 128 * MIB  # PyTorch keeps a little after everything is freed
@@ -40,7 +40,7 @@ class Jobs(Struct):
 
 class RunningJob(Struct):
     follows: str | None  # The id of the last job that had ended when this one was read.
-    calls_ports: frozenset[int] = frozenset()
+    calls: frozenset[OwnCall] = frozenset()
 
 
 class JobStatus(Struct):
@@ -115,7 +115,7 @@ class ComfyUi(HttpAdapter):
             busy=queued > 0,
             loads=seen.jobs,
             doubtful=not (shown or queued),
-            calls_ports=self._running.calls_ports if self._running else frozenset(),
+            calls=self._running.calls if self._running else frozenset(),
         )
         self._listed = [model] if on_gpus else []
         return self._listed
@@ -130,7 +130,7 @@ class ComfyUi(HttpAdapter):
         if "prompt" not in call.fields:
             return None
         workflow = read_workflow(call.fields["prompt"])
-        return Use(self.traits.name, workflow.digest, calls_ports=workflow.ports)
+        return Use(self.traits.name, workflow.digest, calls=workflow.calls)
 
     async def load_for(self, use: Use, headers: Headers, gpu_bytes: int) -> Load | None:
         on_cpu = all(device.type == "cpu" for device in (await self.get("/system_stats", Stats, headers)).devices)
@@ -148,7 +148,7 @@ class ComfyUi(HttpAdapter):
             self._running = RunningJob(last_job)
             return
         for _, _, workflow, *_ in (job for job in jobs if len(job) > 2):
-            self._running = RunningJob(last_job, read_workflow(bytes(workflow)).ports)
+            self._running = RunningJob(last_job, read_workflow(bytes(workflow)).calls)
 
     async def _last_job(self) -> tuple[str | None, bool]:
         """Its id, which is empty before the first and None if that cannot be read, and whether it ran out of memory."""

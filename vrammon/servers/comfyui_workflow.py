@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from vrammon.values.models import OwnCall
+
 DIGEST_CHARACTERS = 16  # That is 64 bits, for the few hundred workflows of one machine.
 MAX_VALUE_CHARACTERS = 1000  # A file name or an address is shorter.
 MAX_LINKS = 4  # A constant may reach an input through a few other nodes.
@@ -19,6 +21,7 @@ SIZE = re.compile(
     r"|duration|batch|batch_count|amount|aspect_ratio|scale_by|upscale_by|scale_factor|upscale_factor)"
 )
 PORT = re.compile(r"(.*_)?port")
+CALLED_MODEL = re.compile(r".*model.*")
 
 URL = re.compile(r"(?P<scheme>https?|wss?)://([^\s/@]*@)?(\[\S+\]|[^\s:/?#]+)(:(?P<port>[0-9]{1,5}))?([/?#]\S*)?", re.I)
 HOST_AND_PORT = re.compile(r"(\[\S+\]|[\w.-]+):(?P<port>[0-9]{1,5})(/\S*)?")
@@ -30,7 +33,7 @@ Constant = str | int | float
 
 class Workflow(NamedTuple):
     digest: str  # The same for another prompt or seed, and different for another model or size.
-    ports: frozenset[int] = frozenset()
+    calls: frozenset[OwnCall] = frozenset()
 
 
 def read_workflow(raw: bytes) -> Workflow:
@@ -42,8 +45,20 @@ def read_workflow(raw: bytes) -> Workflow:
         return Workflow(_digest(raw))
     # Nodes are numbered anew when a workflow is rebuilt, so their numbers and order are left out.
     facts = sorted(repr(each) for each in inputs if _decides_need(*each))
-    ports = (_port_in(name, value) for name, value in inputs)
-    return Workflow(_digest("\n".join(facts).encode()), frozenset(port for port in ports if 0 < port < 2**16))
+    calls = frozenset(call for node in nodes.values() for call in _calls_of(node, nodes))
+    return Workflow(_digest("\n".join(facts).encode()), calls)
+
+
+def _calls_of(node: Any, nodes: dict[str, Any]) -> Iterator[OwnCall]:
+    """Yields each port that the node names, with each model that it may ask for there."""
+    ports = {_port_in(name, value) for name, value in _constants_of(node, nodes)}
+    inputs = _own_inputs(node).items()
+    values = [_followed(value, nodes) for name, value in inputs if CALLED_MODEL.fullmatch(name.lower())]
+    models = {value.strip() for value in values if isinstance(value, str) and _is_short_constant(value)}
+    # A name that another node computes may be any.
+    if not models or any(isinstance(value, list) for value in values):
+        models = {""}
+    yield from (OwnCall(port, model) for port in ports if 0 < port < 2**16 for model in models)
 
 
 def _digest(data: bytes) -> str:
@@ -55,11 +70,15 @@ def _inputs_of(nodes: Any) -> Iterator[tuple[str, Constant]]:
     if not isinstance(nodes, dict):
         raise ValueError("a workflow is an object")
     for node in nodes.values():
-        for name, value in _own_inputs(node).items():
-            if isinstance(value, dict):  # Some loaders of LoRAs keep each file in an object.
-                yield from ((key.lower(), each) for key, each in value.items() if _is_short_constant(each))
-            elif _is_short_constant(constant := _followed(value, nodes)):
-                yield name.lower(), constant
+        yield from _constants_of(node, nodes)
+
+
+def _constants_of(node: Any, nodes: dict[str, Any]) -> Iterator[tuple[str, Constant]]:
+    for name, value in _own_inputs(node).items():
+        if isinstance(value, dict):  # Some loaders of LoRAs keep each file in an object.
+            yield from ((key.lower(), each) for key, each in value.items() if _is_short_constant(each))
+        elif _is_short_constant(constant := _followed(value, nodes)):
+            yield name.lower(), constant
 
 
 def _own_inputs(node: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
@@ -23,6 +23,13 @@ GpuChoice = Literal["fixed", "freest", "split"]
 Drops = Literal["memory", "count", "groups", "never"]
 
 DEFAULT_RESERVE_BYTES = 256 * MIB  # A runtime needs some scratch memory, even where its server keeps none free.
+
+
+class OwnCall(NamedTuple):
+    """A call to another server that a workflow may make."""
+
+    port: int
+    model: str = ""  # Empty if the workflow does not say which.
 
 
 class Model(Struct, frozen=True):
@@ -66,7 +73,7 @@ class Listed(Model, frozen=True):
     options: str | None = None  # those of a `Use` that it is known to serve as it is
     expires_at: float | None = None  # When its server will unload it unless it is used, on the monotonic clock.
     landed_on: tuple[str, ...] = ()  # The GPUs on which the policy saw its load take memory.
-    calls_ports: frozenset[int] = frozenset()  # The ports that the workflow of its running job names.
+    calls: frozenset[OwnCall] = frozenset()  # Those of the workflow of its running job.
     is_inelastic: bool = False  # Its context seems to have been set where its `Load` could not see that.
     doubtful: bool = False  # only its processes can show whether it holds anything
     obstacle: str | None = None  # why it cannot be unloaded safely
@@ -96,7 +103,7 @@ class Use(Struct, frozen=True):
     autoload: bool | None = None  # Whether the request may load the model, if it says.
     path: str = ""  # The route, where that matters.
     keep_alive_s: float | None = None  # How soon after this request its server is told to unload the model.
-    calls_ports: frozenset[int] = frozenset()  # The ports of the addresses that a workflow names.
+    calls: frozenset[OwnCall] = frozenset()  # Those of its workflow.
     features: frozenset[str] = frozenset()  # What the model must support, or its server refuses the request.
     may_be_light: bool = False  # It may only fetch a page, so what a service holds afterwards is not its whole size.
 

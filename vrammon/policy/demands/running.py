@@ -143,7 +143,7 @@ def _register(state: State, demand: Demand, model: ModelRecord | None, server: S
         if use.keep_alive_s is not None:
             model.usage.keep_alive_s = use.keep_alive_s
         if model.attempt:
-            model.attempt.calls_ports |= use.calls_ports
+            model.attempt.calls |= use.calls
             model.attempt.is_use |= demand.kind.purpose == "request"
             model.attempt.has_work |= demand.kind.purpose == "request" and not use.may_be_light
     for each in models:

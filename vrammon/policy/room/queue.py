@@ -8,11 +8,12 @@ from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import sizes
 from vrammon.policy.room.ledger import Ledger, ledger_of
 from vrammon.policy.state.demand import Demand, KeptPlace, Wait
-from vrammon.policy.state.model import ModelRecord, RunningRequest
+from vrammon.policy.state.model import ModelRecord, RunningRequest, ServerRecord
 from vrammon.policy.state.store import State
 from vrammon.settings.entries import ModelRule
 from vrammon.values.demands import GateRequest
-from vrammon.values.models import Key
+from vrammon.values.models import Key, OwnCall
+from vrammon.values.names import folded
 from vrammon.values.text import span_text
 
 KEPT_PLACE_S = 5.0  # Clients that time out retry within this time.
@@ -172,14 +173,14 @@ def drop_kept_places(state: State) -> None:
 
 
 def lending_job(state: State, demand: Demand) -> ModelRecord | None:
-    """Returns the running job whose workflow names the gate at which this request came."""
+    """Returns the running job whose workflow names this request's gate, and no other model there."""
     if not isinstance(demand.kind, GateRequest) or demand.kind.server not in state.servers:
         return None
     server = state.servers[demand.kind.server]
     for other in state.servers.values():
         jobs = other.models.values() if other.traits.queues_jobs and other is not server else ()
         for model in jobs:
-            if _ports_called_by(model) & server.traits.gate_ports:
+            if any(_is_call(call, server, demand.kind.use.model) for call in _calls_of(model)):
                 return model
     return None
 
@@ -194,10 +195,19 @@ def lending_launch(state: State, demand: Demand) -> str | None:
     return None
 
 
-def _ports_called_by(job: ModelRecord) -> frozenset[int]:
-    """Returns the ports that the job's workflows name, as its gate saw them or as its server lists them."""
-    at_gate = job.attempt.calls_ports if job.attempt else frozenset()
-    return at_gate | job.listed.calls_ports if job.listed else at_gate
+def _is_call(call: OwnCall, server: ServerRecord, model: str) -> bool:
+    if call.port not in server.traits.gate_ports:
+        return False
+    if not call.model or server.traits.one_model:
+        return True
+    # The request's name has been normalised by its server's file, which may add a tag or drop a prefix.
+    return folded(call.model).removesuffix(":latest").endswith(folded(model).removesuffix(":latest"))
+
+
+def _calls_of(job: ModelRecord) -> frozenset[OwnCall]:
+    """Returns the calls that the job's workflows may make, as its gate saw them or as its server lists them."""
+    at_gate = job.attempt.calls if job.attempt else frozenset()
+    return at_gate | job.listed.calls if job.listed else at_gate
 
 
 def _is_swapped_for(state: State, model: ModelRecord, loading: ModelRecord) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from vrammon.values.models import Key, Load
+from vrammon.values.models import Key, Load, OwnCall
 from vrammon.values.reports import LoadOutcome, SizeSource
 
 
@@ -82,6 +82,6 @@ class LoadAttempt:
     is_filling: bool = False  # The service runs already, and its request may make it take the rest of its memory.
     variants: set[str] = field(default_factory=set)  # Those of all the jobs that it has covered.
     earlier_variant: str | None = None  # That of the job before, whose memory its server may still hold.
-    calls_ports: frozenset[int] = frozenset()  # The ports that its workflows name.
+    calls: frozenset[OwnCall] = frozenset()  # Those of its workflows.
     was_disturbed: bool = False  # Another model was loaded around a gate meanwhile.
     outcome: LoadOutcome | None = None
