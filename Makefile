@@ -38,7 +38,7 @@ LIVE_SYSTEMD := [ -z "$(DESTDIR)" ] && $(SYSTEMCTL) show-environment >/dev/null 
 RUNS_THIS_COPY := $(SYSTEMCTL) show --property ExecStart vrammon | grep -qF "path=$(COMMAND) "
 
 .PHONY: run demo setup install install-program install-service uninstall deb \
-	test $(SHIPPING_TESTS) test-estimates test-landings test-oldest test-gpu lint bench trial lock
+	test $(SHIPPING_TESTS) test-estimates test-servers test-page test-oldest test-gpu lint bench trial lock
 
 run: .venv/.runtime
 	@exec $(BIN)/vrammon run $(ARGS)
@@ -108,9 +108,12 @@ $(SHIPPING_TESTS): test-%: .venv/.dev
 test-estimates: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m estimates tests/softgpu/test_estimates.py $(ARGS)
 
-# Where loads land in the real servers, and what a wrong guess costs. These tests wait for about half of their time.
-test-landings: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 4 -m landings tests/softgpu $(ARGS)
+# The real servers, but for one test of taking turns. These tests wait for about half of their time.
+test-servers: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 4 --maxschedchunk 1 -m servers $(ARGS)
+
+test-page: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 3 --maxschedchunk 1 -m browser $(ARGS)
 
 # The commands, the daemon, its gates and its hooks, with every dependency at the lowest version that is allowed.
 test-oldest: .venv/oldest/.dev

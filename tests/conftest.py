@@ -24,7 +24,20 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest_plugins = ["tests.support.adapters", "tests.support.real_servers", "tests.softgpu.fixtures"]
 
 # Files whose tests mostly wait go first, and those that only compute go last, so that no core idles at the end.
-ORDER = ("slow_start", "demo", "real_servers", "gpu/", "faults", "prometheus", "tests/page", "", "tests/policy")
+ORDER = ("slow_start", "taking_turns", "workload", "properties", "gpu/", "faults", "prometheus", "", "tests/policy")
+
+
+# These files are left out of `make test`, under the marker that selects them for another target.
+SLOW = {
+    "servers": ("test_real_servers", "softgpu/test_estimates", "softgpu/test_machine", "softgpu/test_priorities"),
+    "browser": ("tests/page/",),
+}
+
+
+def pytest_itemcollected(item):
+    for marker, parts in SLOW.items():
+        if any(part in item.nodeid.partition("::")[0] for part in parts) and not item.get_closest_marker("estimates"):
+            item.add_marker(marker)
 
 
 def pytest_collection_modifyitems(items):

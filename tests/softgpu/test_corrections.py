@@ -4,7 +4,7 @@ import pytest
 
 from tests.softgpu.home import Home, whole
 
-pytestmark = pytest.mark.landings
+pytestmark = pytest.mark.servers
 CONTEXT = ("--ctx-size", 4096)
 
 

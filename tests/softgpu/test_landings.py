@@ -5,7 +5,7 @@ import pytest
 from tests.softgpu.home import Home, whole
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.landings
+pytestmark = pytest.mark.servers
 both_ways = pytest.mark.parametrize("visible", [True, False], ids=["visible", "hidden"])
 CONTEXT = ("--ctx-size", 4096)
 

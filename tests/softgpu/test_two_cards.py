@@ -5,7 +5,7 @@ import pytest
 from tests.softgpu.home import Home, whole
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.landings
+pytestmark = pytest.mark.servers
 CONTEXT = ("--ctx-size", 4096)
 
 
