@@ -15,6 +15,7 @@ def test_a_model_in_the_way_goes_once_it_has_been_idle_for_min_idle():
     waiting = ask(world, "b")
     assert world.run(8).evicted == []
     assert waiting.progress[0] == "Waiting for a, which has the GPU for another 10 s"
+    assert sum("for another" in line for line in waiting.progress) == 1
     assert [(each.who, each.bytes) for each in world.seen().waiting] == [("b", 16 * GIB)]
     assert world.run(6).evicted == ["a"] and waiting.outcome == "served"
 

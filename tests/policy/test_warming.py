@@ -298,3 +298,8 @@ def test_a_service_of_unknown_size_displaces_an_idle_model_of_lower_priority():
     assert world.run(20).restored == []
     assert world.run(20).restored == ["voice"]
     assert world.evicted == ["coder"]
+
+    world.request("llama", "coder")
+    assert any("voice" in world.run(1).evicted for _ in range(60))
+    stopped = [model.reason for model in world.run(2).status().unplaced]
+    assert stopped == ["warm, so it is loaded again when there is room"]

@@ -12,7 +12,7 @@ from vrammon.policy.actions import AskBusy, Conclude, Observe, Progress
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import evictions, holdings, receipts, rules
 from vrammon.policy.room import victims
-from vrammon.policy.state.demand import Demand, Wait
+from vrammon.policy.state.demand import COUNTDOWN, Demand, Wait
 from vrammon.policy.state.model import ModelRecord, Pause
 from vrammon.policy.state.reasons import Reason, Waivers
 from vrammon.policy.state.store import State
@@ -100,9 +100,16 @@ def follow(state: State, demand: Demand, plan: Plan) -> None:
             if plan.is_for_others:
                 demand.waited_for = plan.reason
                 demand.doubted_at = None  # When the others end, their memory may be slow to come back.
-            if plan.reason and plan.reason != demand.waiting_for:
-                demand.waiting_for = plan.reason
-                state.do(Progress(demand.ticket, plan.reason))
+            if plan.reason:
+                _say_why(state, demand, plan.reason)
+
+
+def _say_why(state: State, demand: Demand, reason: str) -> None:
+    """The status follows a countdown, but the one who waits is told of it only once."""
+    is_news = reason.partition(COUNTDOWN)[0] != (demand.waiting_for or "").partition(COUNTDOWN)[0]
+    demand.waiting_for = reason
+    if is_news:
+        state.do(Progress(demand.ticket, reason))
 
 
 def take_turns(

@@ -97,6 +97,8 @@ def interrupt(state: State) -> None:
 def why_it_waits(state: State, model: ModelRecord, stopped: Stopped) -> str:
     if model.restoration.error:
         return f"its last start failed: {model.restoration.error}"
+    if model.rule.warm and model.key not in state.kept_cold:
+        return "warm, so it is loaded again when there is room"
     if _waits_for_request(model, stopped):
         return f"unloaded until a request at its gate {'starts' if model.traits.is_service else 'wakes'} it"
     reason = f"unloaded until its memory has been available for {span_text(state.settings.eviction.restore_after_s)}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import sizes
 from vrammon.policy.room.ledger import Ledger, ledger_of
-from vrammon.policy.state.demand import Demand, KeptPlace, Wait
+from vrammon.policy.state.demand import COUNTDOWN, Demand, KeptPlace, Wait
 from vrammon.policy.state.model import ModelRecord, RunningRequest, ServerRecord
 from vrammon.policy.state.store import State
 from vrammon.settings.entries import ModelRule
@@ -110,7 +110,7 @@ def why_not_due(state: State, demand: Demand, model: ModelRecord, *, lingers: bo
     ends_at = model.usage.turn_from + settings.turn_s
     if is_idle_for(state, model, 0.0):
         ends_at = min(ends_at, model.usage.last_used + linger_s)
-    return f"Waiting for {model.name}, which has the GPU for another {span_text(math.ceil(ends_at - state.now))}"
+    return f"Waiting for {model.name}, which has the GPU{COUNTDOWN}{span_text(math.ceil(ends_at - state.now))}"
 
 
 def is_idle_for(state: State, model: ModelRecord, seconds: float) -> bool:

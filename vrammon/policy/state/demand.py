@@ -32,6 +32,9 @@ class Examination:
     error: str | None = None  # Why it did not say.
 
 
+COUNTDOWN = " for another "  # In a reason, these words introduce the time that is left.
+
+
 class Wait(NamedTuple):
     """The plan of a demand that cannot go on yet."""
 
