@@ -127,6 +127,7 @@ def test_check_config_remarks_on_a_ttl_that_never_fires(product, commands, serve
         ({"gate": "0.0.0.0:1"}, True, False),
         ({"gate": "0.0.0.0:1", "hosts": ["gpubox.lan"]}, False, False),
         ({"gate": "127.0.0.1:1"}, False, False),
+        ({"gate": ["127.0.0.1:1", "172.17.0.1:1"]}, False, False),
     ],
 )
 def test_doctor_finds_an_ollama_that_would_refuse_host_names(

@@ -8,7 +8,7 @@ from tests.ship.steps import succeed
 from tests.support.product import REPOSITORY
 from tests.support.waiting import program
 from vrammon.settings import Settings, units
-from vrammon.setup.moving import DOCKERS_BRIDGE
+from vrammon.values.addresses import DOCKERS_BRIDGE
 
 EXAMPLE = REPOSITORY / "config/compose"
 

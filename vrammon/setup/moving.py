@@ -7,10 +7,8 @@ from vrammon.servers import KINDS
 from vrammon.servers.http_adapter import HttpAdapter
 from vrammon.settings import units
 from vrammon.setup.proposal import Survey
-from vrammon.values.addresses import address_text, is_any
+from vrammon.values.addresses import DOCKERS_BRIDGE, address_text, is_any
 from vrammon.values.hardware import Process
-
-DOCKERS_BRIDGE = "172.17.0.1"  # Containers reach the host here, unless Docker has been told otherwise.
 
 
 def how_to_swap_ports(name: str, entry: Mapping[str, object], survey: Survey) -> Iterator[str]:

@@ -5,6 +5,8 @@ from ipaddress import ip_address
 
 Address = tuple[str, int]
 
+DOCKERS_BRIDGE = "172.17.0.1"  # Containers reach the host here, unless Docker has been told otherwise.
+
 
 def is_loopback(host: str) -> bool:
     with suppress(ValueError):
