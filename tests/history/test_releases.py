@@ -1,8 +1,8 @@
 """What each release stored opens whole.
 
 `samples/VERSION` holds files that the release's own daemon and `snapshot` command wrote, on simulated machines.
-Never edit or regenerate them. Add a folder for each new release. `samples/unreleased` has what has been added to the
-formats since the last release; it is replaced by the next release's folder.
+Never edit or regenerate them. Add a folder for each new release. The daemon that wrote `0.3.0` still gave its version
+as 0.2.0.
 """
 
 import json
@@ -93,7 +93,7 @@ def test_the_history_command_shows_everything(product, state_of, release, other_
 
 
 def test_stored_loads_are_listed_and_an_unload_that_a_kill_cut_gets_its_receipt(product, card, state_of):
-    state_of("unreleased")
+    state_of("0.3.0")
     loads = product.json("history", "--all")["loads"]
     assert [(load["model"], load["gated"], load["evicted"]) for load in loads] == [
         ("chat", True, []),
