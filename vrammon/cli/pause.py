@@ -9,5 +9,5 @@ from vrammon.values.demands import Pause
 @click.argument("duration", type=DURATION, default="1h")
 @works_here()
 def command(here: Here, duration: float) -> None:
-    """Pause automatic eviction for DURATION (1h). host_floor and the emergency level still evict."""
+    """Pause automatic eviction for DURATION (1h). The host_floor limit and the emergency level still evict."""
     give(here, Pause(duration))
