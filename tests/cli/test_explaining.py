@@ -20,7 +20,9 @@ def test_holders_of_one_name_are_told_apart_by_user_and_age(commands, machine):
         machine.add_process(pid, "python", {DGPU: gib(6, 0)})
         machine.put(f"proc/{pid}/status", f"Uid:\t{uid}\t{uid}")
         machine.put(f"proc/{pid}/stat", f"{pid} (python) S 1{' 0' * 17} {started_s * os.sysconf('SC_CLK_TCK')}")
-    assert re.search(r"python pid 10, ann, up 3 d .* python pid 11, 1001, up 2\d min", commands.words("status"))
+    assert re.search(
+        r"python pid 10, user ann, up 3 d .* python pid 11, user 1001, up 2\d min", commands.words("status")
+    )
     assert [holder["user"] for holder in commands.json("status")["gpus"][0]["holders"]] == ["ann", "1001"]
 
 

@@ -40,7 +40,8 @@ def show_event(screen: Screen, event: Event) -> None:
     where = "".join(f"  {part}" for part in (event.gpu, event.server) if part)
     screen.line(local_time(event.time), (where, "dim"), right=headline(event))
     if event.outcome:
-        expected = f" ({size_text(event.expected_bytes)} expected)" if event.expected_bytes else ""
+        verb = "take" if event.event == "loaded" else "free"
+        expected = f" (expected to {verb} {size_text(event.expected_bytes)})" if event.expected_bytes else ""
         screen.paragraph(f"{event.model}{expected}", 2, "bold")
     screen.paragraph(event.message, 2)
     if event.event == "loaded" and (details := " ".join(_load_details(event))):

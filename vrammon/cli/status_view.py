@@ -70,7 +70,8 @@ def origin(holder: Holder) -> str:
     where = (holder.pod and f"pod {holder.pod}") or (holder.container and f"container {holder.container}")
     age = holder.started and f"up {age_text(holder.started)}"
     pid = f"pid {holder.pid}" if holder.pid else None
-    return ", ".join(filter(None, (holder.server, pid, holder.user, age, holder.unit, where)))
+    user = holder.user and f"user {holder.user}"
+    return ", ".join(filter(None, (holder.server, pid, user, age, holder.unit, where)))
 
 
 def unowned_parts(gpu: Gpu) -> list[tuple[str, int]]:

@@ -87,7 +87,7 @@ def changes(proposal: Proposal) -> Iterator[str]:
     elif is_new:
         yield f"{path} will be made, with no servers."
     if after.when != before.when:
-        yield f"It gets `when: {after.when}` under `eviction`, because the gates make room for each load."
+        yield f"It gets `when: {after.when}`, so another program causes an eviction only when memory is running out."
     if after.dry_run != before.dry_run:
         yield f"{path} gets `dry_run: true` under `eviction`."
     if others_may_read(path):
@@ -119,5 +119,5 @@ def next_steps(proposal: Proposal, *, for_the_daemon: bool) -> Iterator[str]:
         yield "other servers' models. A gate is down while vrammon is stopped."
     if proposal.settings.eviction.dry_run:
         yield ""
-        yield "This is a dry run: `vrammon history` shows what would have been evicted, and nothing is."
+        yield "This is a dry run, so nothing is evicted. `vrammon history` shows what would have been evicted."
         yield "To end it, write `dry_run: false` in the configuration, and reload the daemon."

@@ -107,7 +107,7 @@ class Amd(Driver):
     @staticmethod
     def explain(gpu: Measure) -> list[str]:
         if not gpu.card.unified or not gpu.vram or not gpu.gtt:
-            return ["Only VRAM counts. Tools that add GTT, which is slow host RAM here, show more room than there is."]
+            return ["Only the card's own memory (VRAM) counts. Some tools add the host RAM that it may borrow (GTT)."]
         vram = f"{size_text(gpu.vram.used)} of {size_text(gpu.vram.size)}"
         if gpu.limit == "vram":
             return [

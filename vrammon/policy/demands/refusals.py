@@ -122,7 +122,7 @@ def _promises(state: State, gpu: GpuTracker) -> list[str]:
     for model in holdings.models_on(state, gpu):
         if model.attempt and (size := model.attempt.promise.bytes.get(gpu.id)):
             parts.append(f"{model.name} {size_text(size)}")
-    return [f"  reserved, as promised to launches and loads: {', '.join(parts[:MOST_NAMED])}"] if parts else []
+    return [f"  reserved for: {', '.join(parts[:MOST_NAMED])}"] if parts else []
 
 
 def _models(state: State, demand: Demand, gpu: GpuTracker, offer: Offer) -> list[str]:
@@ -133,4 +133,5 @@ def _models(state: State, demand: Demand, gpu: GpuTracker, offer: Offer) -> list
     lines = lines[: 2 * MOST_NAMED]
     if offer.evictable:
         return [*lines, f"  evicting every evictable model would free at most {size_text(offer.evictable)}"]
-    return lines or ["  no listed model is known to be in this memory; see `servers` in the configuration"]
+    hint = "" if state.servers else "; the configuration has no `servers`"
+    return lines or [f"  there is no known model to evict{hint}"]
