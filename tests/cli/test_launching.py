@@ -229,7 +229,7 @@ def test_launches_at_the_same_moment_do_not_collide(product, commands, machine, 
     argv = product.argv("exec", *need, "--", "sh", "-c", "echo $HIP_VISIBLE_DEVICES; cat")
     launches = [subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(2)]
     assert sorted(command.stdout.readline() for command in launches) == [b"0\n", b"1\n"]
-    assert ("promised to launches" in commands.run("pick", "--need", "20G").stderr) == bool(need)
+    assert ("reserved for:" in commands.run("pick", "--need", "20G").stderr) == bool(need)
     for command in launches:
         command.communicate()
     assert commands.out("pick", "--need", "20G", "--count", 2) == "0,1"

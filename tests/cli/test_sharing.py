@@ -33,7 +33,7 @@ def test_waiters_show_their_place_leave_when_killed_and_run_when_the_hold_ends(p
     assert "16.0 GiB reserved for launches and loads, which leaves 8.0 GiB" in shown
     assert "Waiting for room: 12.0 GiB sh has waited" in shown and "Number 3 in the queue" in shown
     assert commands.json("pick")["devices"][0]["available"] == gpu["available"] - gpu["reserved"] == 8 * GIB
-    assert "promised to launches and loads: sh 16.0 GiB" in commands.run("pick", "--need", "9G").stderr
+    assert "reserved for: sh 16.0 GiB" in commands.run("pick", "--need", "9G").stderr
 
     for waiter, number, place in ((waiters[0], signal.SIGKILL, 2), (waiters[1], signal.SIGINT, 1)):
         waiter.send_signal(number)
@@ -49,7 +49,7 @@ def test_a_waiter_queues_again_when_the_daemon_restarts_and_the_hold_stands(prod
     waiter = launch("--need", "12G", "--wait", "1h")
     waiter.stderr.readline()
     daemon.stop()
-    assert "promised to launches and loads: sh 16.0 GiB" in commands.run("pick", "--need", "9G").stderr
+    assert "reserved for: sh 16.0 GiB" in commands.run("pick", "--need", "9G").stderr
     daemon = product.start()
     eventually(lambda: daemon.gpu()["waiting"])
     assert daemon.gpu()["reserved"] == 16 * GIB
