@@ -44,7 +44,8 @@ async def test_a_body_past_its_limit_or_past_that_of_all_together_is_refused_bef
     assert b" 503 " in await one_more[0]()
     for _, writer in (too_large, one_more, *largest):
         writer.close()
-    await rig.metric("vrammon_gate_up")
+    assert await rig.metric("vrammon_gate_requests_total", server="ollama", outcome="passed") == 0
+    assert await rig.metric("vrammon_gate_requests_total", server="ollama", outcome="expired") == 1
     assert await rig.ask(blocked[1], "unknown") == 404
 
 

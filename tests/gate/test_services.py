@@ -105,6 +105,30 @@ async def test_one_that_takes_its_memory_with_its_first_work_gets_room_then(mana
     assert "cpu" not in [event.outcome for event in rig.daemon.watcher.store.loads]
 
 
+async def test_a_request_that_finds_it_just_ended_makes_room_and_starts_it_again(managers, rig, tts, ollama):
+    await rig.start(gated(tts), ollama, eviction={"turn": 0})
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    await soon(lambda: len(rig.daemon.watcher.store.loads) == 1)
+    # The event loop does not run between these steps, so the daemon has seen neither when the request comes.
+    tts.stop()
+    ollama.load("chat", 14)
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert (tts.starts, ollama.unloaded) == (2, ["chat"])
+
+
+async def test_a_size_that_was_learnt_before_its_first_work_is_corrected_by_that_work(managers, rig, tts, ollama):
+    tts.gib_until_used = 1
+    await rig.start(gated(tts), ollama, eviction={"turn": 0})
+    assert (await load(rig, "tts")).refusal == ()
+    await soon(lambda: len(rig.daemon.watcher.store.loads) == 1)
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert await rig.ask(ollama, "chat") == 200
+    assert not tts.is_running
+
+    assert await rig.ask(tts, {}, SPEECH) == 200
+    assert ollama.unloaded == ["chat"]
+
+
 async def test_a_failed_start_gives_503_with_the_remedy(managers, rig, tts):
     tts.behaviour = "crash"
     await rig.start(gated(tts))

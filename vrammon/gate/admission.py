@@ -55,7 +55,7 @@ class Admission:
     def __init__(self, room: WaitingRoom, tally: GateTally) -> None:
         self._room = room
         self._tally = tally
-        self._outcome = "passed"
+        self._outcome: str | None = None  # A request that the gate answers by itself has none.
         self._waited_s: float | None = None
         self._is_counted = False
 
@@ -78,9 +78,14 @@ class Admission:
         """Tells the policy that the server could not load the model. With `may_retry`, wait for a turn again."""
         self._room.watcher.report_failed_load(ticket, may_retry=may_retry)
 
+    def count_as_passed(self) -> None:
+        """Counts a request that is being forwarded. One that has waited keeps that outcome."""
+        self._outcome = self._outcome or "passed"
+        self.count()
+
     def count(self) -> None:
         """Adds the request to its gate's metrics. Only the first call counts."""
-        if self._is_counted:
+        if self._is_counted or self._outcome is None:
             return
         self._is_counted = True
         self._tally.outcomes[self._outcome] += 1

@@ -97,6 +97,8 @@ class RequestHandler:
                 return await self._read_and_forward()
             return await self._stream_through()
         except LimitExceeded as limit:
+            if limit.status == 503:
+                return self.turn_away(str(limit))
             return self._refusal(limit.status, str(limit))
         except (*FRAMING_ERRORS, *forwarding.UPSTREAM_ERRORS) as error:
             # While a body streams to the server, aiohttp reports a fault in it as the server's.
@@ -107,7 +109,7 @@ class RequestHandler:
             self._admission.count()
 
     def turn_away(self, reason: str) -> web.Response:
-        """Answers 503 without looking at the request, and closes the connection to make room for another."""
+        """Answers 503 without asking the policy, and closes the connection to make room for another."""
         self._upstream.tally.outcomes["expired"] += 1
         response = self._refusal(503, reason)
         response.force_close()
@@ -152,7 +154,17 @@ class RequestHandler:
                 await self._shared.pacer.pace()
                 return self._refusal(503, refusal)
             for may_retry in (True, False):
-                async with await self._send(body.to_send()) as reply:
+                try:
+                    reply = await self._send(body.to_send())
+                except aiohttp.ClientConnectorError:
+                    if not (may_retry and self._adapter.traits.is_service):
+                        raise
+                    # The service has ended since it was last listed. It received nothing, so it is started again.
+                    admission.report_failed_load(ticket, may_retry=True)
+                    if refusal := await admission.wait_for_turn(ticket, examine):
+                        return self._refusal(503, refusal)
+                    continue
+                async with reply:
                     error_text = await _read_start_of_error(reply, self._adapter.failed_load_status)
                     if any(sign in error_text for sign in self._adapter.failed_load_signs):
                         admission.report_failed_load(ticket, may_retry=may_retry)
@@ -178,7 +190,7 @@ class RequestHandler:
         with closing(SocketUse(self._adapter, self._path, use, self._wait_for_socket_turn, self._activity)) as socket:
             if use and (refusal := await socket.take_turn(use)):
                 return self._refusal(503, refusal)
-            self._admission.count()
+            self._admission.count_as_passed()
             self._socket = socket
             return await relay_websocket(self._shared.session, self._adapter.settings, self._request, socket)
 
@@ -204,7 +216,7 @@ class RequestHandler:
 
     async def _forward(self, body: forwarding.Payload) -> web.StreamResponse:
         """Forwards a request that loads nothing, and relays the reply."""
-        self._admission.count()
+        self._admission.count_as_passed()
         with ExitStack() as until_answered:
             if self._adapter.is_use(self._request.method, self._path):
                 until_answered.enter_context(self._activity())
