@@ -132,6 +132,14 @@ def test_a_ttl_unloads_an_idle_model_whatever_the_pressure(hindrance):
     assert world.run(30).evicted == ["model"] * (hindrance is None)
 
 
+@pytest.mark.parametrize(("gib", "ending"), [(20, "4.0 GiB available"), (22.5, "It will be at critical if that lasts")])
+def test_a_warning_says_when_its_figure_is_already_past_critical(gib, ending):
+    thresholds = {"warning": {"above": "80%", "for": "0s"}, "critical": {"above": "90%", "for": "30s"}}
+    world = World(settings={"thresholds": thresholds}).run(1)
+    world.take("game", gib)
+    assert world.run(5).told("warning")[0].message.endswith(ending)
+
+
 def test_a_message_tells_like_cards_apart_and_one_that_has_gone_loses_its_number():
     world = World(cards=2)
     world.cards = tuple(structs.replace(card, name="RX", partitions=(Partition(0),)) for card in world.cards)

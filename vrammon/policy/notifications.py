@@ -6,7 +6,7 @@ from msgspec import structs
 
 from vrammon.policy import contention
 from vrammon.policy.actions import Emit
-from vrammon.policy.gpus.levels import RANKS, ignored_limits
+from vrammon.policy.gpus.levels import RANKS, ignored_limits, level_of
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.state.demand import NEVER, Demand
 from vrammon.policy.state.loads import LoadAttempt
@@ -257,4 +257,8 @@ def _tell_of_level(state: State, gpu: GpuTracker) -> None:
         limit=measure.limit,
     )
     message = level_message(title_of(state, gpu), gpu.level, measure.pressure, measure.available, measure.cause)
+    # A level is entered only after its `for`, so the figure may already be past a higher threshold.
+    coming = level_of(gpu.thresholds, measure)
+    if RANKS[coming] > RANKS[gpu.level]:
+        message += f". It will be at {coming} if that lasts"
     state.do(Emit(structs.replace(event(state, gpu.level, gpu, message), previous_level=previous)))
