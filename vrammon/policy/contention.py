@@ -5,7 +5,6 @@ from typing import NamedTuple
 from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES, spill_since
 from vrammon.policy.gpus.levels import is_critical, under_floor
 from vrammon.policy.gpus.tracker import NEARLY_OUT_BYTES, GpuTracker
-from vrammon.policy.models import tallies
 from vrammon.policy.state.model import ModelRecord, ServerRecord
 from vrammon.policy.state.reasons import EMERGENCY, UNDER_FLOOR, Waivers
 from vrammon.policy.state.store import State
@@ -72,17 +71,6 @@ def fits(gpu: GpuTracker) -> bool:
 
 def load_makes_progress(state: State, gpu: GpuTracker) -> bool:
     return gpu.loads_stand_at is not None and state.now - gpu.loads_moved_at < STALLED_LOAD_S
-
-
-def job_is_within_its_grant(state: State, gpu: GpuTracker) -> bool:
-    """Whether a job is running here, and all that was taken since it began is what a gate granted to it."""
-    for model in state.loading.values():
-        attempt = model.attempt
-        if attempt and attempt.is_granted and model.traits.queues_jobs and attempt.need.bytes is not None:
-            grown = tallies.growth(state, model, attempt.tally).get(gpu.id, 0)
-            if 0 < grown <= attempt.promise.bytes.get(gpu.id, 0):
-                return True
-    return False
 
 
 def grower(state: State, gpu: GpuTracker, victim: ModelRecord) -> Grower | None:

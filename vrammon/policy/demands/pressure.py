@@ -6,7 +6,7 @@ from vrammon.policy import contention, notifications
 from vrammon.policy.demands.plans import Done, Evict, Plan, Victim, make_own, on_their_way
 from vrammon.policy.gpus.levels import is_critical, level_of, with_more_available
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import rules
+from vrammon.policy.models import rules, tallies
 from vrammon.policy.state.demand import Demand
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.reasons import Reason
@@ -143,10 +143,21 @@ def _why_nothing_is_evicted(state: State, gpu: GpuTracker, is_crowded: bool) -> 
 def _why_it_is_not_contended(state: State, gpu: GpuTracker, is_crowded: bool) -> Reason | None:
     if gpu.baselines.awaits_reading and contention.goes_by_level(state, gpu):
         return JUST_LOADED
-    is_expected = contention.load_makes_progress(state, gpu) or contention.job_is_within_its_grant(state, gpu)
+    is_expected = contention.load_makes_progress(state, gpu) or _job_is_within_its_grant(state, gpu)
     if is_expected and contention.fits(gpu):
         return LOADING
     return None if is_crowded else UNCONTENDED
+
+
+def _job_is_within_its_grant(state: State, gpu: GpuTracker) -> bool:
+    """Whether a job is running here, and all that was taken since it began is what a gate granted to it."""
+    for model in state.loading.values():
+        attempt = model.attempt
+        if attempt and attempt.is_granted and model.traits.queues_jobs and attempt.need.bytes is not None:
+            grown = tallies.growth(state, model, attempt.tally).get(gpu.id, 0)
+            if 0 < grown <= attempt.promise.bytes.get(gpu.id, 0):
+                return True
+    return False
 
 
 def _would_be_calm(state: State, gpu: GpuTracker, extra: int, *, counted_as_used: bool) -> bool:
