@@ -22,7 +22,7 @@ class Connection(web.RequestHandler):
     @property
     def is_between_requests(self) -> bool:
         """Whether everything that has been read belongs to requests that were handled, or are being handled."""
-        return not (self._has_partial_head or self._messages or self._is_in_a_body or self._upgraded)
+        return not (self._has_partial_head or self._messages or self._is_in_a_body or self._message_tail)
 
     @property
     def is_at_rest(self) -> bool:
