@@ -24,6 +24,18 @@ def test_with_no_gpu_it_says_so_once_and_keeps_serving(product):
     assert (daemon.get("/healthz"), daemon.status()["gpus"], daemon.stop()) == ((200, "ok\n"), [], 0)
 
 
+def test_the_start_is_recorded_before_what_the_daemon_finds_at_its_start(product, machine, card):
+    NvidiaSmi(machine).add()  # The start waits for its first answer, and finds the server down meanwhile.
+    daemon = product.start(quick(servers=[{"kind": "ollama", "url": f"http://127.0.0.1:{free_port()}"}]))
+
+    def events():
+        return [each["event"] for each in product.json("history", "--all")["events"]]
+
+    eventually(lambda: "server_down" in events())
+    assert events() == ["daemon_started", "server_down"]
+    assert daemon.stop() == 0
+
+
 def test_without_a_gate_nothing_of_it_or_of_the_terminal_is_loaded(product, card, standins):
     daemon = product.start(quick(servers=[standins.start(Ollama).entry()]), PYTHONPROFILEIMPORTTIME="1")
     daemon.wait_for_samples(2)

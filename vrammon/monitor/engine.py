@@ -165,11 +165,15 @@ class Engine:
             self._note_fault(error)
 
     async def _start(self) -> None:
+        self._prepare()
+        self._tasks.start(self._loop())
+        await self.next_reading()
+
+    def _prepare(self) -> None:
+        """Does the part of the start that comes before anything is observed."""
         self._is_running = True
         self.hooks.start()
         self.configure(self.settings)
-        self._tasks.start(self._loop())
-        await self.next_reading()
 
     async def _loop(self) -> None:
         while True:

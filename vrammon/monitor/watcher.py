@@ -54,7 +54,9 @@ class LoadTally:
 
 
 class Watcher(Engine):
-    def __init__(self, files: Files, settings: Settings, state_dir: Path | None) -> None:
+    def __init__(
+        self, files: Files, settings: Settings, state_dir: Path | None, *, records_start: bool = False
+    ) -> None:
         super().__init__(Reader(files, settings, self._hear_news), settings, Store(state_dir, boot_id(files)))
         self.reload_refused: str | None = None
         self.gates: dict[str, GateTally] = {}  # by their servers' names
@@ -63,6 +65,7 @@ class Watcher(Engine):
         self.loads: defaultdict[str | None, LoadTally] = defaultdict(LoadTally)  # By their servers' names.
         self.evicted_bytes: Counter[tuple[str, str | None]] = Counter()
         self.duties.append(self._patrol)
+        self._records_start = records_start
         self._asyncio_loop: asyncio.AbstractEventLoop | None = None
 
     async def __aexit__(self, *_: object) -> None:
@@ -75,11 +78,6 @@ class Watcher(Engine):
         servers = tuple(map(self._with_gate, status.servers))
         return structs.replace(status, gpus=gpus, servers=servers, daemon=True, reload_refused=self.reload_refused)
 
-    def record_start(self) -> None:
-        """Records that the daemon has started, which explains a gap in the history before it."""
-        dry_run = " as a dry run" if self.settings.eviction.dry_run else ""
-        self._emit(event_without_gpu("daemon_started", f"vrammon {VERSION} started{dry_run}"))
-
     async def _start(self) -> None:
         self._asyncio_loop = asyncio.get_running_loop()
         self.resume(*await self.store.open())
@@ -87,6 +85,12 @@ class Watcher(Engine):
         self.scans.keep_scanning()
         if await off_loop(self.reader.wait_for_answers)(FIRST_LOOK_S):
             await self.next_reading()
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        if self._records_start:  # The event explains the gap before it in the history, so it precedes all findings.
+            dry_run = " as a dry run" if self.settings.eviction.dry_run else ""
+            self._emit(event_without_gpu("daemon_started", f"vrammon {VERSION} started{dry_run}"))
 
     def _patrol(self) -> None:
         self._step(events.Patrol(at=time.monotonic()))

@@ -47,7 +47,7 @@ class Daemon:
         store: DescriptorStore | None = None,
     ) -> None:
         self._first_settings, self._load, self.config, self._simulated = settings, load, config, simulated
-        self.watcher = Watcher(files, settings, places.daemon_state(settings))
+        self.watcher = Watcher(files, settings, places.daemon_state(settings), records_start=True)
         self.trend = Trend(self.watcher)
         self.caption: str | None = None  # for the page, in the demo
         self.listener = Routes(self).listener
@@ -62,7 +62,6 @@ class Daemon:
         async with AsyncExitStack() as parts:
             parts.callback(self._control.release)  # its lock is the last thing to go
             await parts.enter_async_context(self.watcher)
-            self.watcher.record_start()
             parts.push_async_callback(self.listener.move_to, None)
             parts.push_async_callback(self._close_gates)
             parts.push_async_callback(self._control.stop_serving)
