@@ -70,7 +70,8 @@ def origin(holder: Holder) -> str:
     where = (holder.pod and f"pod {holder.pod}") or (holder.container and f"container {holder.container}")
     age = holder.started and f"up {age_text(holder.started)}"
     pid = f"pid {holder.pid}" if holder.pid else None
-    user = holder.user and f"user {holder.user}"
+    # Many servers run as a user of their own name, and saying it twice would push the unit off the line.
+    user = f"user {holder.user}" if holder.user not in (None, holder.server) else None
     return ", ".join(filter(None, (holder.server, pid, user, age, holder.unit, where)))
 
 
