@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -165,7 +166,8 @@ def test_doctor_checks_the_permission_and_uninstalling_removes_it(host, folder):
     systemd.put("polkit-1/rules.d/10-wide.rules", "polkit.addRule(function () { return polkit.Result.YES; });")
     eventually(lambda: "start any unit" in problems())
 
-    (folder / "out/Makefile").write_bytes((REPOSITORY / "Makefile").read_bytes())
+    shutil.copy(REPOSITORY / "Makefile", folder / "out")
+    shutil.copytree(REPOSITORY / "systemd", folder / "out/systemd")
     systemd.out("make", "-C", "/out", "uninstall")
     assert systemd.out("find", "/etc", "-name", "*vrammon-*") == ""
 
