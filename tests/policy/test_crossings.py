@@ -90,3 +90,17 @@ def test_a_jobs_granted_peak_evicts_no_neighbour():
     job = world.run(10).request("comfyui", "photo", 20)
     assert world.run(30).evicted == []
     assert job.outcome == "served"
+
+
+def test_a_load_keeps_its_room_when_a_request_loads_the_model_again_before_its_check():
+    world = World(vram=12, cards=2, visible=True)
+    world.add_ollama({"chat": 14}, gpus=(DGPU, DGPU2)).list_late_s = 0.3
+    world.add_llama({"coder": 16}, gpus=(DGPU, DGPU2))
+    world.run(1).scan_late_s = 0.05
+    first = world.request("ollama", "chat", 0.2, keep_alive_s=0)
+    world.run(0.5).request("llama", "coder")
+    while not first.ended_at:
+        world.run(0.001)
+    world.run(0.02).request("ollama", "chat")
+    assert world.run(60).shortfalls == []
+    assert [attempt.model for attempt in world.attempts] == ["chat", "chat", "coder"]

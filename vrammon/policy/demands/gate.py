@@ -160,7 +160,7 @@ def _may_have_gone(state: State, model: ModelRecord) -> bool:
     """Whether anything suggests that the model has gone since its server last listed it."""
     if not model.server.up:
         return True
-    expires_at = _expiry_of(model)
+    expires_at = model.expires_at
     if expires_at is not None and model.server.answered_at < expires_at + EXPIRY_S <= state.now + EXPIRY_S:
         return True
     return any(gpu.fell_at > model.server.answered_at for gpu in state.gpus_of(model))
@@ -168,17 +168,8 @@ def _may_have_gone(state: State, model: ModelRecord) -> bool:
 
 def _is_expiring(state: State, model: ModelRecord) -> bool:
     """Whether its server is unloading it now. A request that crossed that would load it without room being made."""
-    expires_at = _expiry_of(model)
+    expires_at = model.expires_at
     return expires_at is not None and expires_at <= state.now < expires_at + EXPIRY_S
-
-
-def _expiry_of(model: ModelRecord) -> float | None:
-    usage = model.usage
-    if model.listed and model.server.answered_at > usage.request_ended_at and model.listed.expires_at is not None:
-        return model.listed.expires_at
-    if usage.keep_alive_s is not None:
-        return usage.request_ended_at + usage.keep_alive_s
-    return None
 
 
 def _time_out(state: State, demand: Demand, server: ServerRecord, wait: Wait) -> Plan:

@@ -54,6 +54,8 @@ def is_left_to_server(state: State, fit: Fit, outgoing: Sequence[ModelRecord], w
         return False
     if any(model.server is not server or model.eviction or model.copy.hangs for model in outgoing):
         return False
+    if any(_may_free_too_little(server, books, outgoing) for books in fit.ledgers):
+        return False
     own = [model for model in server.models.values() if model is fit.model or _takes_a_place(model)]
     if len({model.rule.priority for model in own}) > 1:
         return False
@@ -109,3 +111,9 @@ def _is_spoken_for(state: State, server: ServerRecord, books: Ledger, waiting: Q
             return True
     models = holdings.models_on(state, books.gpu)
     return any(model.eviction or (model.attempt and model.server is not server) for model in models)
+
+
+def _may_free_too_little(server: ServerRecord, books: Ledger, outgoing: Sequence[ModelRecord]) -> bool:
+    """Whether it takes a new reading to tell if another server's models must be evicted too."""
+    has_neighbours = any(model.server is not server for model in books.commitments)
+    return has_neighbours and not books.unsized.isdisjoint(outgoing)

@@ -165,6 +165,10 @@ class GpuTracker:
         self._release.until = now + RELEASE_S
         self._see_release()
 
+    def limit_release(self, most: int) -> None:
+        """Expects no more than this to come back. A load that grew meanwhile can hide a release from the counters."""
+        self._release.most = min(self._release.most, self._release.seen + most)
+
     def expect_pooling(self, since: Measure) -> None:
         if self.measure.hidden_page_pool and self.measure.limit == since.limit == "host":
             kept = self.pooled

@@ -50,7 +50,8 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     for variant in attempt.variants:
         model.failures.pop(variant, None)
     if attempt.is_news and _was_a_load(model, attempt):
-        notifications.loaded(state, model, attempt, measurement.total if measurement else None)
+        took = measurement.total if measurement and not attempt.tally.unsure else None
+        notifications.loaded(state, model, attempt, took)
 
 
 def record_unfinished(state: State, model: ModelRecord, attempt: LoadAttempt, outcome: LoadOutcome) -> None:
@@ -128,17 +129,42 @@ def _locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement:
     if not model.place.gpus:
         model.copy.gpus = locating.deduce(state, model)
         state.join()
+    if not model.copy.counted:
+        _allow_for_uncounted(state, model, attempt)
 
 
 def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
     assert model.listed
     growth = _on_likely_gpus(tallies.growth(state, model, attempt.tally), attempt)
-    if measurement and measurement.source == "counters":
+    if measurement and measurement.source == "counters" and not attempt.tally.unsure:
         model.copy.counted = growth
-    elif not model.listed.on_cpu and _repeats_a_measured_load(model, attempt):
-        model.copy.counted = dict(attempt.promise.lasting)  # It took what it took the last time.
-    model.copy.gpus = tuple(growth) or model.copy.gpus
+    elif not model.listed.on_cpu and _repeats_a_measured_load(model, attempt) and _is_as_expected(state, model):
+        model.copy.counted = {gpu: size for gpu, size in attempt.promise.lasting.items() if size}
+    model.copy.gpus = tuple(model.copy.counted or growth) or model.copy.gpus
     state.join()
+
+
+def _is_as_expected(state: State, model: ModelRecord) -> bool:
+    """Whether each GPU has enough unclaimed memory in use for the share that was expected there."""
+    assert model.attempt
+    expected = model.attempt.promise.lasting
+    return all(_unclaimed(state, model, gpu) >= expected[gpu.id] // 2 for gpu in state.gpus_named(expected))
+
+
+def _allow_for_uncounted(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
+    """Counts what the model may hold beyond its listed size as unexplained, until the GPU next settles."""
+    promise = attempt.promise
+    for gpu in state.gpus_named(promise.bytes):
+        held = holdings.held_by(model, gpu)
+        most = promise.lasting.get(gpu.id, promise.bytes[gpu.id])
+        unexplained = gpu.unexplained or 0
+        in_use = _unclaimed(state, model, gpu) - unexplained
+        gpu.unexplained = unexplained + max(0, min(most, in_use) - held)
+
+
+def _unclaimed(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
+    """Returns the bytes in use that no other model holds. A release that is still awaited may have been missed."""
+    return tallies.beyond_other_models(state, model, gpu) + gpu.pending_release
 
 
 def _repeats_a_measured_load(model: ModelRecord, attempt: LoadAttempt) -> bool:

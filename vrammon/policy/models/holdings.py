@@ -1,5 +1,7 @@
 """What each model holds on a GPU, by the best source that there is."""
 
+from collections.abc import Iterable
+
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
@@ -22,11 +24,16 @@ def held_by(model: ModelRecord, gpu: GpuTracker) -> int:
     size = model.place.bytes_on(gpu.id) or 0
     if not model.place.pids:
         size = max(size, model.copy.counted.get(gpu.id, 0))
-    if account := model.account_on(gpu.id):
-        # Of a model that is leaving, only the counters have news. A scan may show that it has let go before they do.
-        expected = max(account.expected or 0, model.copy.counted.get(gpu.id, 0))
-        return max(0, expected - account.fall)
-    return size
+    eviction = model.eviction
+    if eviction is None or eviction.account is None:
+        return size
+    # Of a model that is leaving, only the counters have news. A scan may show that it has let go before they do.
+    expected = max(eviction.account.expected or 0, model.copy.counted.get(eviction.receipt.gpu, 0))
+    left = max(0, expected - eviction.account.fall)
+    if gpu.id == eviction.receipt.gpu:
+        return left
+    # The account follows one GPU, and the model leaves all of its GPUs together.
+    return size * left // expected if expected else size
 
 
 def is_sized(model: ModelRecord, gpu: GpuTracker) -> bool:
@@ -39,6 +46,11 @@ def is_measured(model: ModelRecord, gpu: GpuTracker) -> bool:
     if model.place.pids or gpu.id in model.copy.counted:
         return True
     return is_sized(model, gpu) and not model.traits.lists_weights
+
+
+def may_be_reloading(model: ModelRecord, gpus: Iterable[GpuTracker]) -> bool:
+    """Whether memory has come back since the model was listed, so that its requests may be loading it again."""
+    return model.usage.requests > 0 and any(gpu.fell_at > model.server.answered_at for gpu in gpus)
 
 
 def _is_present(model: ModelRecord, gpu: GpuTracker) -> bool:

@@ -10,28 +10,24 @@ from vrammon.policy.state.store import State
 
 def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
     start = {}
-    unmeasured = set()
+    neighbours = set()
     held_before = 0
     for gpu in _readable(state):
         held = holdings.held_by(model, gpu)
         held_before += held
         start[gpu.id] = beyond_other_models(state, model, gpu) - held
-        for other in holdings.models_on(state, gpu):
-            account = other.account_on(gpu.id)
-            has_been_freed = account is not None and account.had_effect
-            if not holdings.is_measured(other, gpu) and not has_been_freed:
-                unmeasured.add(other.key)
-    tally = Tally(start, frozenset(unmeasured), held_before)
+        neighbours |= {other.key for other in holdings.models_on(state, gpu) if _must_stay(other, gpu, promise)}
+    tally = Tally(start, frozenset(neighbours - {model.key}), held_before)
     tally.least_free = {gpu.id: gpu.free or 0 for gpu in _readable(state)}
-    # The old copy is freed during a reload. A job's server keeps what it holds, so that only the growth matters.
-    tally.is_clean = model.key not in unmeasured or model.traits.queues_jobs or model.copy.is_empty
+    if model.traits.queues_jobs:
+        tally.unsure = _unsure_bytes(state, model)
+    elif model.listed and not model.copy.is_empty:
+        # The old copy is freed during a reload, so its size must be known.
+        tally.is_clean = all(holdings.is_measured(model, gpu) for gpu in state.gpus_named(model.place.gpus))
     if any(gpu.pending_release for gpu in _readable(state)):
         tally.is_clean = False  # The counters may have shown that release already.
     # A scan from before the counters last moved gives other models the wrong sizes.
     if state.processes and any(state.scanned_at < gpu.moved_at for gpu in state.gpus_named(promise.bytes)):
-        tally.is_clean = False
-    # Memory that is expected back may have come back already, before its model left the list.
-    if any(gpu.pending_release for gpu in state.gpus_named(promise.bytes)):
         tally.is_clean = False
     for other in state.loading.values():
         if other.attempt and _may_overlap(promise, other.attempt.promise):
@@ -52,7 +48,7 @@ def see_reading(state: State, model: ModelRecord, tally: Tally) -> bool:
     if model.listed and model.place.pids:
         for name, held in model.place.gpus.items():
             tally.process_peak[name] = max(held or 0, tally.process_peak.get(name, 0))
-    if _has_moved_otherwise(state, model, tally):
+    if _has_moved_otherwise(state, tally):
         tally.is_clean = False
     return has_grown
 
@@ -84,10 +80,33 @@ def _may_overlap(one: Promise, other: Promise) -> bool:
     return not one.bytes or not other.bytes or not one.bytes.keys().isdisjoint(other.bytes)
 
 
-def _has_moved_otherwise(state: State, model: ModelRecord, tally: Tally) -> bool:
-    """Whether a model of unknown size has left, or a launch is taking its memory."""
-    for key in tally.unmeasured - {model.key}:
-        other = state.model(key)
-        if other is None or not other.listed:
-            return True
+def _unsure_bytes(state: State, model: ModelRecord) -> dict[str, int]:
+    """A server that queues jobs lists only a part of what it keeps, so any unexplained memory may be its own."""
+    if not model.listed or model.place.pids or model.copy.counted:
+        return {}
+    return {gpu.id: gpu.unexplained for gpu in state.gpus_of(model) if gpu.unexplained}
+
+
+def _must_stay(other: ModelRecord, gpu: GpuTracker, promise: Promise) -> bool:
+    """Whether the count would be wrong if this model left, since the load's growth can hide its fall."""
+    if other.eviction and other.eviction.account and other.eviction.account.had_effect:
+        return False
+    if not holdings.is_measured(other, gpu):
+        return True
+    is_on_the_loads_gpu = not promise.bytes or gpu.id in promise.bytes
+    # A server frees the models that it drops before it loads the next one.
+    return is_on_the_loads_gpu and other.key not in promise.displaces
+
+
+def _has_moved_otherwise(state: State, tally: Tally) -> bool:
+    """Whether a neighbour may have left, or a launch is taking its memory."""
+    if any(_may_have_left(state, state.model(key)) for key in tally.neighbours):
+        return True
     return any(not reservations.has_lapsed(state, reservation) for reservation in state.reservations.values())
+
+
+def _may_have_left(state: State, model: ModelRecord | None) -> bool:
+    if model is None or not model.listed or model.eviction:
+        return True
+    # Its server unloads it before any list can show that.
+    return not model.usage.requests and model.expires_at is not None and model.expires_at <= state.now

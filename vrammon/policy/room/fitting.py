@@ -44,7 +44,7 @@ class Fit:
     def __post_init__(self) -> None:
         """Gives the model's own memory back to it, since its server frees or reuses that."""
         for ledger in self.ledgers:
-            ledger.grantable += ledger.freed_by([self.model]) + self._own_surplus(ledger)
+            ledger.grantable += ledger.own_share(self.model) + self._own_surplus(ledger)
             ledger.returning = max(0, ledger.returning - self._own_surplus(ledger))
             ledger.free += holdings.held_by(self.model, ledger.gpu)
             ledger.commitments.pop(self.model, None)

@@ -27,6 +27,7 @@ class Ledger:
     commitments: dict[ModelRecord, int] = field(default_factory=dict)  # What evicting each model would add to that.
     unsized: frozenset[ModelRecord] = frozenset()  # Models whose size is not known.
     unsized_bytes: int = 0  # The most that those can hold together.
+    uncounted: frozenset[ModelRecord] = frozenset()  # Models that may hold more than they are known to.
     launches: dict[str, int] = field(default_factory=dict)  # By reservation, what is promised and not yet taken.
 
     @property
@@ -44,22 +45,29 @@ class Ledger:
             return known
         return known + self.unsized_bytes
 
+    def own_share(self, model: ModelRecord) -> int:
+        """Returns what the model may count as its own. Memory that may be another model's is left out."""
+        if self.uncounted <= {model}:
+            return self.freed_by([model])
+        return self.commitments.get(model, 0)
+
 
 def ledger_of(state: State, gpu: GpuTracker) -> Ledger:
     """Draws up the ledger of a GPU whose memory is known."""
     ledger = Ledger(gpu, free=gpu.free or 0, grantable=0)
-    committed = _other_programs(state, gpu)
-    accounted_for = committed
+    other_programs = _other_programs(state, gpu)
+    committed = other_programs
+    held_by_models = 0
     promised = 0
     for model in holdings.models_on(state, gpu):
         held = holdings.held_by(model, gpu)
-        accounted_for += held
+        held_by_models += held
         promise = _promised_to(model, gpu, held)
         committed += max(held, promise)
         promised += promise
         _enter(state, ledger, model, max(held, promise))
     # A model's memory may have come back before its server was last listed, and then it cannot come back again.
-    releasing = min(gpu.pending_release, max(0, gpu.in_use - accounted_for))
+    releasing = min(gpu.pending_release, max(0, gpu.in_use - held_by_models - other_programs))
     committed += releasing
     ledger.returning += releasing
     ledger.launches = reservations.outstanding(state, gpu, unowned_bytes(state, gpu))
@@ -69,22 +77,21 @@ def ledger_of(state: State, gpu: GpuTracker) -> Ledger:
     # An old figure for other programs may be too high, but no more can be needed than is in use and promised.
     committed = min(committed, gpu.in_use + promised)
     ledger.grantable = gpu.measure.pool - max(gpu.in_use, committed)
-    # A load may have hidden the return of what another model left. Only memory that nobody holds can still return.
-    if gpu.pending_release:
-        ledger.returning -= max(0, gpu.pending_release - _ownerless(state, gpu))
-    ledger.unsized_bytes = state.most_held(ledger.unsized, gpu)
+    ledger.unsized_bytes = _most_held(state, ledger.unsized, gpu)
     return ledger
 
 
 def see_reading(state: State, gpu: GpuTracker) -> None:
     """Takes other programs' memory from the counters, if the GPU is settled."""
+    if gpu.pending_release:
+        gpu.limit_release(_unheld(state, gpu))
     if gpu.unexplained is None or _is_settled(state, gpu):
         _settle(state, gpu)
 
 
 def prepare_grant(state: State, gpu: GpuTracker) -> None:
-    """Takes other programs' memory from the fresh picture that precedes a grant, unless a load hides it."""
-    if not _is_loading(state, gpu):
+    """Takes other programs' memory from the fresh picture before a grant, unless a load or a release hides it."""
+    if not _is_loading(state, gpu) and not gpu.pending_release:
         _settle(state, gpu)
 
 
@@ -93,15 +100,25 @@ def unowned_bytes(state: State, gpu: GpuTracker) -> int:
     return (gpu.unexplained or 0) + _host_share(state, gpu)
 
 
-def _ownerless(state: State, gpu: GpuTracker) -> int:
+def _most_held(state: State, unsized: Collection[ModelRecord], gpu: GpuTracker) -> int:
+    """Returns the most that models of unknown size can hold, which is what nobody else is known to hold."""
+    if not unsized:
+        return 0
+    return min(state.most_held(unsized, gpu), _unheld(state, gpu))
+
+
+def _unheld(state: State, gpu: GpuTracker) -> int:
+    """Returns the bytes in use that no model is known to hold."""
     held = sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
-    return max(0, gpu.in_use - held - unowned_bytes(state, gpu))
+    return max(0, gpu.in_use - held)
 
 
 def _enter(state: State, ledger: Ledger, model: ModelRecord, commitment: int) -> None:
     """Enters a model's commitment as returning, or as something that an eviction would free."""
     gpu = ledger.gpu
     is_sized = holdings.is_sized(model, gpu)
+    if model.attempt or not is_sized:
+        ledger.uncounted |= {model}
     if _is_on_its_way_out(state, model):
         ledger.returning += commitment if is_sized else _most_yet_to_come(state, model, gpu)
         return
@@ -115,7 +132,7 @@ def _enter(state: State, ledger: Ledger, model: ModelRecord, commitment: int) ->
 
 def _most_yet_to_come(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
     """Until a model of unknown size has been freed, it may hold whatever nobody else owns."""
-    return max(1, state.most_held([model], gpu))
+    return max(1, _most_held(state, [model], gpu))
 
 
 def _is_on_its_way_out(state: State, model: ModelRecord) -> bool:
@@ -139,9 +156,8 @@ def _surplus_of(model: ModelRecord, gpu: GpuTracker, commitment: int) -> int:
 def _promised_to(model: ModelRecord, gpu: GpuTracker, held: int) -> int:
     if model.attempt:
         return model.attempt.promise.bytes.get(gpu.id, 0)
-    # If memory has come back since it was listed, the model may have gone, and its requests be loading it again.
-    if model.usage.requests and gpu.fell_at > model.server.answered_at:
-        return held
+    if holdings.may_be_reloading(model, [gpu]):
+        return held or model.place.size or 0  # A scan may have shown that its process has ended.
     return 0
 
 

@@ -55,8 +55,9 @@ class Tally:
     """Follows the counters during a load, to tell what the load took."""
 
     start: dict[str, int]  # By GPU, the bytes that no listed model held when the load began.
-    unmeasured: frozenset[Key]  # Models whose size is not known well enough to allow for their leaving.
-    held_before: int  # What the model itself held then.
+    neighbours: frozenset[Key]  # The models that spoil the count if they leave.
+    held_before: int  # What the model itself held when the load began.
+    unsure: dict[str, int] = field(default_factory=dict)  # By GPU, what it may have held beyond that.
     peak: dict[str, int] = field(default_factory=dict)  # The largest growth since, by GPU.
     least_free: dict[str, int] = field(default_factory=dict)
     process_peak: dict[str, int] = field(default_factory=dict)  # The most that its own processes held.

@@ -225,6 +225,16 @@ class ModelRecord:
         return has_requests or bool(self.listed and self.listed.busy)
 
     @property
+    def expires_at(self) -> float | None:
+        """When its server will unload it if no request comes, as far as that is known."""
+        usage = self.usage
+        if self.listed and self.server.answered_at > usage.request_ended_at and self.listed.expires_at is not None:
+            return self.listed.expires_at
+        if usage.keep_alive_s is not None:
+            return usage.request_ended_at + usage.keep_alive_s
+        return None
+
+    @property
     def mark(self) -> str:
         """Its entry in a GPU's holdings. A measured size and a reported one cannot be compared."""
         source = "measured" if self.place.pids else "reported"

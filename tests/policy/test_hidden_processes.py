@@ -1,0 +1,105 @@
+"""Where no process can be seen, only the counters tell what a model holds. The servers are simulated."""
+
+import pytest
+
+from tests.support.machines import DGPU, DGPU2
+from tests.support.world import World
+from vrammon.values.demands import UnloadDemand
+from vrammon.values.text import GIB
+
+BOTH = (DGPU, DGPU2)
+
+
+def one_card():
+    world = World(visible=False)
+    world.add_ollama({"chat": 14, "medium": 6, "small": 2})
+    world.add_llama({"coder": 16, "helper": 9})
+    world.add_comfyui({"photo": (6, 18), "icon": (2, 5)})
+    return world.run(1)
+
+
+def two_cards():
+    world = World(vram=12, cards=2, visible=False)
+    world.add_ollama({"chat": 14, "medium": 6, "small": 2}, gpus=BOTH)
+    world.add_llama({"coder": 16, "helper": 9}, gpus=BOTH)
+    world.add_comfyui({"photo": (3, 9), "icon": (2, 5)}, gpus=(DGPU2,)).listed_share = 0
+    return world.run(1)
+
+
+def use(world, server, name, **options):
+    world.request(server, name, **options)
+    return world.run(30)
+
+
+def learnt(world, server):
+    """Returns the GiB that are remembered for each variant of the server's models."""
+    sizes = (size for size in world.sizes.sizes if size.server == server)
+    return {size.variant: sum(size.bytes.values()) / GIB for size in sizes}
+
+
+@pytest.mark.parametrize("after_s", [1.0, 2.0])
+def test_a_load_is_not_measured_while_a_neighbour_is_evicted(after_s):
+    world = use(one_card(), "ollama", "small")
+    world.servers["llama"].load_s = 3
+    world.request("llama", "helper")
+    world.run(after_s).ask(UnloadDemand(("small",)))
+    world.run(30)
+    assert world.evicted == ["small"]
+    assert set(learnt(world, "llama").values()) <= {9}
+
+
+@pytest.mark.parametrize("work_s", [3.2, 3.25])
+def test_a_load_is_not_measured_while_a_neighbour_expires(work_s):
+    world = use(one_card(), "ollama", "small")
+    world.servers["llama"].load_s = 3
+    world.request("llama", "helper")
+    use(world, "ollama", "small", work_s=work_s, keep_alive_s=0)
+    assert not world.servers["ollama"].models
+    assert set(learnt(world, "llama").values()) <= {9}
+
+
+def test_what_an_unmeasured_model_holds_beyond_its_listed_weights_is_not_granted():
+    world = one_card()
+    world.servers["llama"].load_s = 1
+    world.servers["ollama"].load_s = 5
+    world.servers["ollama"].sizes["chat"] = 15
+    world.request("llama", "helper")
+    world.request("ollama", "medium")
+    chat = world.run(2).request("ollama", "chat")
+    world.run(90)
+    assert (chat.outcome, world.shortfalls) == ("served", [])
+
+
+def test_a_peak_allows_for_what_comfyui_held_before_vrammon_started():
+    world = one_card()
+    world.servers["comfyui"].listed_share = 0
+    use(world, "comfyui", "icon", work_s=3)
+    use(world.restart().run(10), "comfyui", "photo", work_s=3)
+    assert learnt(world, "comfyui")["photo"] == 18
+
+
+def test_comfyui_does_not_count_the_context_of_llama_cpp_as_its_own():
+    world = two_cards()
+    use(world, "comfyui", "icon", work_s=3)
+    use(world.restart().run(10), "llama", "coder")
+    use(world, "comfyui", "icon", work_s=3)
+    assert (world.evicted, world.shortfalls) == (["coder"], [])
+
+
+@pytest.mark.parametrize("after_s", [1.5, 2.5])
+def test_comfyui_does_not_count_a_load_in_progress_as_its_own(after_s):
+    world = one_card()
+    world.servers["comfyui"].listed_share = 0
+    world.servers["ollama"].load_s = 3
+    use(world, "comfyui", "photo", work_s=3)
+    world.restart().run(10).request("ollama", "chat", 5)
+    use(world.run(after_s), "comfyui", "photo", work_s=3).run(60)
+    assert (world.evicted, world.shortfalls) == (["chat"], [])
+
+
+def test_a_model_that_is_evicted_from_two_cards_does_not_spoil_the_count_of_the_next_load():
+    world = use(two_cards(), "llama", "coder")
+    world.servers["ollama"].load_s = 2  # The eviction gets its receipt meanwhile.
+    use(world, "ollama", "chat")
+    assert world.evicted == ["coder"]
+    assert list(learnt(world, "ollama").values()) == [14]
