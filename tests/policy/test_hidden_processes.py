@@ -103,3 +103,22 @@ def test_a_model_that_is_evicted_from_two_cards_does_not_spoil_the_count_of_the_
     use(world, "ollama", "chat")
     assert world.evicted == ["coder"]
     assert list(learnt(world, "ollama").values()) == [14]
+
+
+def test_comfyui_does_not_count_on_memory_that_it_freed_after_its_job():
+    world = one_card()
+    world.release_s = 1  # The counters still show the peak when the job ends.
+    world.request("comfyui", "photo", 3)
+    use(world.run(1), "ollama", "chat")
+    use(world, "comfyui", "photo", work_s=3)
+    assert (world.evicted, world.shortfalls) == (["chat"], [])
+
+
+def test_the_memory_of_an_unmeasured_model_is_not_taken_for_that_of_a_launch():
+    world = two_cards()
+    world.servers["ollama"].sizes["chat"] = 12
+    world.launch(4, gpus=[DGPU2])
+    use(world.run(1), "llama", "helper")
+    use(world, "ollama", "chat")
+    assert world.evicted == ["helper"]
+    assert world.free(DGPU2) >= 4

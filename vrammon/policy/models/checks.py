@@ -5,7 +5,7 @@ from msgspec import structs
 from vrammon.policy import notifications
 from vrammon.policy.gpus.baselines import STEP_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import habits, holdings, learning, locating, tallies, verdicts
+from vrammon.policy.models import habits, holdings, learning, locating, reservations, tallies, verdicts
 from vrammon.policy.models.locating import LEAST_SHARE_OF_LISTED
 from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import ModelRecord
@@ -159,7 +159,9 @@ def _allow_for_uncounted(state: State, model: ModelRecord, attempt: LoadAttempt)
         most = promise.lasting.get(gpu.id, promise.bytes[gpu.id])
         unexplained = gpu.unexplained or 0
         in_use = _unclaimed(state, model, gpu) - unexplained
-        gpu.unexplained = unexplained + max(0, min(most, in_use) - held)
+        uncounted = max(0, min(most, in_use) - held)
+        gpu.unexplained = unexplained + uncounted
+        reservations.disown(state, gpu, uncounted)
 
 
 def _unclaimed(state: State, model: ModelRecord, gpu: GpuTracker) -> int:

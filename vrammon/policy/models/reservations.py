@@ -49,6 +49,14 @@ def end_with(state: State, ended: Collection[Command]) -> None:
             del state.reservations[reservation.id]
 
 
+def disown(state: State, gpu: GpuTracker, size: int) -> None:
+    """Notes that this much new unexplained memory is a model's, so that no launch is thought to have taken it."""
+    for name, reservation in state.reservations.items():
+        if gpu.id in reservation.unexplained_before:
+            before = reservation.unexplained_before | {gpu.id: reservation.unexplained_before[gpu.id] + size}
+            state.reservations[name] = structs.replace(reservation, unexplained_before=before)
+
+
 def outstanding(state: State, gpu: GpuTracker, unowned: int) -> dict[str, int]:
     """Returns, for each reservation that still binds, the bytes that its command has yet to take."""
     sizes = {}

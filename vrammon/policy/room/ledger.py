@@ -209,7 +209,18 @@ def _is_settled(state: State, gpu: GpuTracker) -> bool:
 def _settle(state: State, gpu: GpuTracker) -> None:
     if gpu.free is None:
         return
+    _forget_outdated_counts(state, gpu)
     held = sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
     explained = held + gpu.pending_release + _other_processes(state, gpu) + _host_share(state, gpu)
     # A server may overstate its models. Crediting the difference would outlast them.
     gpu.unexplained = max(0, gpu.in_use - explained)
+
+
+def _forget_outdated_counts(state: State, gpu: GpuTracker) -> None:
+    """A server that queues jobs may free memory after its last job, and its list does not show all of that."""
+    models = holdings.models_on(state, gpu)
+    if sum(holdings.held_by(model, gpu) for model in models) <= gpu.in_use + STEADY_BYTES:
+        return
+    for model in models:
+        if model.traits.queues_jobs and not model.eviction and gpu.fell_at > model.attempt_ended_at:
+            model.copy.counted = {}
