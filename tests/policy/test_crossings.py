@@ -104,3 +104,14 @@ def test_a_load_keeps_its_room_when_a_request_loads_the_model_again_before_its_c
     world.run(0.02).request("ollama", "chat")
     assert world.run(60).shortfalls == []
     assert [attempt.model for attempt in world.attempts] == ["chat", "chat", "coder"]
+
+
+def test_a_peak_that_the_scans_missed_is_not_learnt_when_a_game_ends_during_the_render():
+    world = household()
+    world.scan_every_s = 60
+    world.take("game", 14)
+    world.run(5).request("comfyui", "render", 5)
+    world.run(3).act(ScanProcesses())
+    world.run(0.5).take("game", 0)
+    assert measured(world.run(10), "comfyui") in ({}, {"render": 18})
+    assert world.shortfalls == []

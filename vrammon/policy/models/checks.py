@@ -103,9 +103,11 @@ def _measure_jobs(state: State, model: ModelRecord, attempt: LoadAttempt) -> Mea
     if not tally.process_peak:
         return Measurement(peak, "counters") if tally.is_clean and peak else None
     held = sum(size or 0 for size in model.place.gpus.values())
-    others_grew = sum(tallies.growth(state, model, tally).values()) - held > NOISE_BYTES
-    if not tally.is_clean or others_grew:
-        if sum(peak.values()) > sum(tally.process_peak.values()) + NOISE_BYTES:
+    others_growth = sum(tallies.growth(state, model, tally).values()) - held
+    if not tally.is_clean or abs(others_growth) > NOISE_BYTES:
+        # What others freed meanwhile has hidden as much of the peak from the counters.
+        highest = sum(peak.values()) + max(0, -others_growth)
+        if highest > sum(tally.process_peak.values()) + NOISE_BYTES:
             return None  # Either the scans missed the peak, or it was another program's.
         return Measurement(tally.process_peak, "process")
     return Measurement({gpu: max(size, peak.get(gpu, 0)) for gpu, size in tally.process_peak.items()}, "process")
