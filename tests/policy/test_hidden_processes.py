@@ -122,3 +122,13 @@ def test_the_memory_of_an_unmeasured_model_is_not_taken_for_that_of_a_launch():
     use(world, "ollama", "chat")
     assert world.evicted == ["helper"]
     assert world.free(DGPU2) >= 4
+
+
+def test_ollama_does_not_count_on_freed_memory_that_a_load_around_a_gate_has_taken():
+    world = use(one_card(), "ollama", "chat")
+    world.servers["llama"].sizes["coder"] = 13
+    world.servers["llama"].load_s = 0.01
+    world.servers["ollama"].unload("chat")
+    world.request("llama", "coder", 0.01, direct=True)
+    use(world.run(1.1), "ollama", "chat")
+    assert (world.evicted, world.shortfalls) == (["coder"], [])
