@@ -34,7 +34,9 @@ class Policy:
             serving.serve(state)
         if _is_at_work(state):
             state.busy_at = state.now
-        schedule.plan_ahead(state)
+        # A patrol follows a reading, whose schedule stands unless the patrol has begun something.
+        if state.demands or state.actions or not isinstance(event, events.Patrol):
+            schedule.plan_ahead(state)
         is_binding = any(isinstance(action, Unload | Conclude) for action in state.actions)
         has_new_receipt = state.saved_evictions != state.leaving.keys()
         if is_binding or has_new_receipt or isinstance(event, events.Patrol | events.Stopping):

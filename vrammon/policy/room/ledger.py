@@ -109,8 +109,11 @@ def _most_held(state: State, unsized: Collection[ModelRecord], gpu: GpuTracker) 
 
 def _unheld(state: State, gpu: GpuTracker) -> int:
     """Returns the bytes in use that no model is known to hold."""
-    held = sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
-    return max(0, gpu.in_use - held)
+    return max(0, gpu.in_use - _held_by_models(state, gpu))
+
+
+def _held_by_models(state: State, gpu: GpuTracker) -> int:
+    return sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
 
 
 def _enter(state: State, ledger: Ledger, model: ModelRecord, commitment: int) -> None:
@@ -209,8 +212,10 @@ def _is_settled(state: State, gpu: GpuTracker) -> bool:
 def _settle(state: State, gpu: GpuTracker) -> None:
     if gpu.free is None:
         return
-    _forget_outdated_counts(state, gpu)
-    held = sum(holdings.held_by(model, gpu) for model in holdings.models_on(state, gpu))
+    held = _held_by_models(state, gpu)
+    if held > gpu.in_use + STEADY_BYTES:
+        _forget_outdated_counts(state, gpu)
+        held = _held_by_models(state, gpu)
     explained = held + gpu.pending_release + _other_processes(state, gpu) + _host_share(state, gpu)
     # A server may overstate its models. Crediting the difference would outlast them.
     gpu.unexplained = max(0, gpu.in_use - explained)
@@ -218,9 +223,6 @@ def _settle(state: State, gpu: GpuTracker) -> None:
 
 def _forget_outdated_counts(state: State, gpu: GpuTracker) -> None:
     """A server that queues jobs may free memory after its last job, and its list does not show all of that."""
-    models = holdings.models_on(state, gpu)
-    if sum(holdings.held_by(model, gpu) for model in models) <= gpu.in_use + STEADY_BYTES:
-        return
-    for model in models:
+    for model in holdings.models_on(state, gpu):
         if model.traits.queues_jobs and not model.eviction and gpu.fell_at > model.attempt_ended_at:
             model.copy.counted = {}
