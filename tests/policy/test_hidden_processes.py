@@ -132,3 +132,58 @@ def test_ollama_does_not_count_on_freed_memory_that_a_load_around_a_gate_has_tak
     world.request("llama", "coder", 0.01, direct=True)
     use(world.run(1.1), "ollama", "chat")
     assert (world.evicted, world.shortfalls) == (["coder"], [])
+
+
+def test_a_held_launch_is_not_counted_twice_after_an_unmeasured_model_has_left():
+    world = one_card()
+    world.launch(6, hold=True)
+    world.run(1).take("job", 6)
+    use(world.run(10), "llama", "helper").ask(UnloadDemand(("helper",)))
+    coder = world.run(600).request("llama", "coder")
+    world.run(10)
+    assert coder.outcome == "served"
+
+
+def test_a_peak_that_may_have_included_a_game_is_lowered_by_the_next_job():
+    world = one_card()
+    world.servers["comfyui"].sizes["photo"] = (4, 8)
+    use(world, "comfyui", "icon", work_s=3).take("game", 10)
+    use(world.restart().run(10), "comfyui", "photo", work_s=3)
+    assert learnt(world, "comfyui")["photo"] == 18
+
+    world.take("game", 0)
+    use(world.run(60), "comfyui", "photo", work_s=3)
+    assert learnt(world, "comfyui")["photo"] == 8
+
+
+def test_a_small_load_in_progress_does_not_cancel_what_comfyui_holds():
+    world = one_card()
+    world.servers["comfyui"].sizes["photo"] = (8, 10)
+    world.servers["comfyui"].listed_share = 0
+    use(use(world, "comfyui", "photo", work_s=3), "llama", "helper")
+    world.servers["ollama"].load_s = 3
+    world.restart().run(60).request("ollama", "small")
+    use(world.run(0.5), "comfyui", "photo", work_s=3)
+    assert (world.evicted, world.shortfalls) == ([], [])
+
+
+def test_noise_in_the_memory_of_an_apu_does_not_put_off_the_check_of_a_load():
+    world = World(vram=0, ram=32, visible=False)
+    world.add_ollama({"chat": 8}).list_late_s = 0.3
+    world.add_llama({"helper": 3})
+    world.run(3).request("ollama", "chat", 60)
+    for step in range(100):
+        world.host_hog = 0.2 * (step % 2)
+        world.run(0.3)
+        if step == 10:
+            world.request("llama", "helper")
+    assert list(learnt(world, "ollama").values()) == [8]
+
+
+def test_a_server_that_overstates_its_model_does_not_make_comfyuis_size_unknown():
+    world = one_card()
+    world.servers["ollama"].overstates = 2
+    use(use(world, "comfyui", "icon", work_s=3), "ollama", "medium", direct=True).take("browser", 0.5)
+    world.run(5).take("browser", 0)
+    use(world.run(10), "comfyui", "icon", work_s=3)
+    assert world.told("loaded")[-1].took_bytes == 5 * GIB

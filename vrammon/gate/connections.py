@@ -22,6 +22,7 @@ class Connection(web.RequestHandler):
     @property
     def is_between_requests(self) -> bool:
         """Whether everything that has been read belongs to requests that were handled, or are being handled."""
+        # aiohttp keeps in `_message_tail` whatever it has read behind a request for an upgrade.
         return not (self._has_partial_head or self._messages or self._is_in_a_body or self._message_tail)
 
     @property

@@ -114,7 +114,7 @@ def _is_spoken_for(state: State, server: ServerRecord, books: Ledger, waiting: Q
 
 
 def _may_free_too_little(server: ServerRecord, books: Ledger, outgoing: Sequence[ModelRecord]) -> bool:
-    """Whether it takes a new reading to tell if another server's models must be evicted too."""
+    """Whether the swap may free less than expected, so that another server's models would have to go too."""
     has_neighbours = any(model.server is not server for model in books.commitments)
     # A neighbour's load may have taken the memory that is still expected back.
     is_uncertain = books.gpu.pending_release > 0 or not books.unsized.isdisjoint(outgoing)

@@ -167,7 +167,9 @@ def _is_over(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
 def _is_ready_to_check(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
     if any(gpu.measure.at <= model.last_load.at for gpu in state.gpus_of(model)) or awaits_scan(state, model):
         return False
-    if model.restoration.is_running or holdings.may_be_reloading(model, state.gpus_of(model)):
+    if model.restoration.is_running:
+        return False
+    if holdings.may_be_reloading(model, state.gpus_of(model)) and tallies.has_halved(state, model, attempt.tally):
         return False
     # The counters tell nothing while a model that its server has dropped may still be in them.
     is_counted = attempt.tally.is_clean and not model.place.pids

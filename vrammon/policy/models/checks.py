@@ -5,7 +5,7 @@ from msgspec import structs
 from vrammon.policy import notifications
 from vrammon.policy.gpus.baselines import STEP_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
-from vrammon.policy.models import habits, holdings, learning, locating, reservations, tallies, verdicts
+from vrammon.policy.models import habits, holdings, learning, locating, tallies, verdicts
 from vrammon.policy.models.locating import LEAST_SHARE_OF_LISTED
 from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import ModelRecord
@@ -132,7 +132,7 @@ def _locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement:
         model.copy.gpus = locating.deduce(state, model)
         state.join()
     if not model.copy.counted:
-        _allow_for_uncounted(state, model, attempt)
+        _allow_for_unlisted(state, model, attempt)
 
 
 def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
@@ -147,27 +147,27 @@ def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, me
 
 
 def _is_as_expected(state: State, model: ModelRecord) -> bool:
-    """Whether each GPU has enough unclaimed memory in use for the share that was expected there."""
+    """Whether each GPU has enough memory in use for the share that was expected there."""
     assert model.attempt
     expected = model.attempt.promise.lasting
-    return all(_unclaimed(state, model, gpu) >= expected[gpu.id] // 2 for gpu in state.gpus_named(expected))
+    return all(_most_held(state, model, gpu) >= expected[gpu.id] // 2 for gpu in state.gpus_named(expected))
 
 
-def _allow_for_uncounted(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
+def _allow_for_unlisted(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     """Counts what the model may hold beyond its listed size as unexplained, until the GPU next settles."""
     promise = attempt.promise
     for gpu in state.gpus_named(promise.bytes):
         held = holdings.held_by(model, gpu)
         most = promise.lasting.get(gpu.id, promise.bytes[gpu.id])
         unexplained = gpu.unexplained or 0
-        in_use = _unclaimed(state, model, gpu) - unexplained
-        uncounted = max(0, min(most, in_use) - held)
-        gpu.unexplained = unexplained + uncounted
-        reservations.disown(state, gpu, uncounted)
+        in_use = _most_held(state, model, gpu) - unexplained
+        unlisted = max(0, min(most, in_use) - held)
+        model.copy.unlisted[gpu.id] = unlisted
+        gpu.unexplained = unexplained + unlisted
 
 
-def _unclaimed(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
-    """Returns the bytes in use that no other model holds. A release that is still awaited may have been missed."""
+def _most_held(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
+    """Returns the bytes in use that no other model holds, since a release that is awaited may have happened."""
     return tallies.beyond_other_models(state, model, gpu) + gpu.pending_release
 
 

@@ -138,17 +138,20 @@ def _smallest_form(model: ModelRecord, size: Size) -> Size:
 
 
 def _learn_jobs(state: State, model: ModelRecord, attempt: LoadAttempt, peak: Size) -> None:
-    """Remembers the peak for each workflow, allowing for what other jobs had left in memory."""
+    """Remembers the peak for each workflow, allowing for what other jobs had left in memory.
+
+    Where that is not known, the size is an upper bound. It is not `whole`, and any later job may lower it.
+    """
     unsure = attempt.tally.unsure
     most = {gpu: size + unsure.get(gpu, 0) for gpu, size in peak.bytes.items()}
     began_empty = attempt.tally.held_before < SIGNIFICANT_BYTES and not unsure
     for variant in attempt.variants:
-        size = structs.replace(peak, variant=variant, bytes=most, certain=0)
+        size = structs.replace(peak, variant=variant, bytes=most, certain=0, whole=not unsure)
         earlier = sizes.remembered(state, model, variant)
         is_alone = len(attempt.variants) == 1
         if earlier is None or (is_alone and began_empty) or variant in model.failures:
             is_better = True
-        elif is_alone and attempt.earlier_variant == variant:
+        elif is_alone and attempt.earlier_variant == variant and (earlier.whole or _total(peak) > _total(earlier)):
             is_better = _total(peak) > _total(earlier)  # Cached results may have spared it its peak.
         else:
             is_better = _total(size) < _total(earlier)  # The peak may have been another job's.

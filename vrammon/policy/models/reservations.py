@@ -49,14 +49,6 @@ def end_with(state: State, ended: Collection[Command]) -> None:
             del state.reservations[reservation.id]
 
 
-def disown(state: State, gpu: GpuTracker, size: int) -> None:
-    """Notes that this much new unexplained memory is a model's, so that no launch is thought to have taken it."""
-    for name, reservation in state.reservations.items():
-        if gpu.id in reservation.unexplained_before:
-            before = reservation.unexplained_before | {gpu.id: reservation.unexplained_before[gpu.id] + size}
-            state.reservations[name] = structs.replace(reservation, unexplained_before=before)
-
-
 def outstanding(state: State, gpu: GpuTracker, unowned: int) -> dict[str, int]:
     """Returns, for each reservation that still binds, the bytes that its command has yet to take."""
     sizes = {}
@@ -118,10 +110,16 @@ def _taken(state: State, gpu: GpuTracker, unowned: int) -> tuple[dict[str, int],
         if own := _held_by_commands(state, reservation, gpu):
             sizes[reservation.id] = max(0, own - reservation.own_before.get(gpu.id, 0))
         else:
-            before = reservation.unexplained_before.get(gpu.id, unowned)
+            before = reservation.unexplained_before.get(gpu.id, unowned) + _added_by_models(state, reservation, gpu)
             sizes[reservation.id] = max(0, unowned - before - guessed)
             guessed += min(sizes[reservation.id], reservation.bytes[gpu.id])
     return sizes, guessed
+
+
+def _added_by_models(state: State, reservation: Reservation, gpu: GpuTracker) -> int:
+    """Returns the unexplained memory that has come with the models that were loaded since the launch."""
+    models = (model for model in state.models() if model.listed and model.attempt_ended_at > reservation.since)
+    return sum(model.copy.unlisted.get(gpu.id, 0) for model in models)
 
 
 def _held_by_commands(state: State, reservation: Reservation, gpu: GpuTracker) -> int:

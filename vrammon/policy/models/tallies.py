@@ -16,7 +16,7 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
         held = holdings.held_by(model, gpu)
         held_before += held
         start[gpu.id] = beyond_other_models(state, model, gpu) - held
-        neighbours |= {other.key for other in holdings.models_on(state, gpu) if _must_stay(other, gpu, promise)}
+        neighbours |= {other.key for other in holdings.models_on(state, gpu) if _may_spoil(other, gpu, promise)}
     tally = Tally(start, frozenset(neighbours - {model.key}), held_before)
     tally.least_free = {gpu.id: gpu.free or 0 for gpu in _readable(state)}
     if model.traits.queues_jobs:
@@ -65,6 +65,11 @@ def is_growing(state: State, model: ModelRecord, tally: Tally) -> bool:
     return any(size >= STEP_BYTES and size >= tally.peak.get(name, 0) for name, size in sizes)
 
 
+def has_halved(state: State, model: ModelRecord, tally: Tally) -> bool:
+    """Whether the load holds less than half of what it has held."""
+    return 2 * sum(growth(state, model, tally).values()) < sum(tally.peak.values())
+
+
 def _readable(state: State) -> list[GpuTracker]:
     return [gpu for gpu in state.gpus.values() if gpu.free is not None]
 
@@ -87,7 +92,7 @@ def _unsure_bytes(state: State, model: ModelRecord) -> dict[str, int]:
     return {gpu.id: gpu.unexplained for gpu in state.gpus_of(model) if gpu.unexplained}
 
 
-def _must_stay(other: ModelRecord, gpu: GpuTracker, promise: Promise) -> bool:
+def _may_spoil(other: ModelRecord, gpu: GpuTracker, promise: Promise) -> bool:
     """Whether the count would be wrong if this model left, since the load's growth can hide its fall."""
     if other.eviction and other.eviction.account and other.eviction.account.had_effect:
         return False

@@ -27,7 +27,7 @@ class Ledger:
     commitments: dict[ModelRecord, int] = field(default_factory=dict)  # What evicting each model would add to that.
     unsized: frozenset[ModelRecord] = frozenset()  # Models whose size is not known.
     unsized_bytes: int = 0  # The most that those can hold together.
-    uncounted: frozenset[ModelRecord] = frozenset()  # Models that may hold more than they are known to.
+    doubts: dict[ModelRecord, int] = field(default_factory=dict)  # What each model may hold beyond its known size.
     launches: dict[str, int] = field(default_factory=dict)  # By reservation, what is promised and not yet taken.
 
     @property
@@ -47,9 +47,8 @@ class Ledger:
 
     def own_share(self, model: ModelRecord) -> int:
         """Returns what the model may count as its own. Memory that may be another model's is left out."""
-        if self.uncounted <= {model}:
-            return self.freed_by([model])
-        return self.commitments.get(model, 0)
+        others = sum(size for other, size in self.doubts.items() if other is not model)
+        return max(self.commitments.get(model, 0), self.freed_by([model]) - others)
 
 
 def ledger_of(state: State, gpu: GpuTracker) -> Ledger:
@@ -120,8 +119,10 @@ def _enter(state: State, ledger: Ledger, model: ModelRecord, commitment: int) ->
     """Enters a model's commitment as returning, or as something that an eviction would free."""
     gpu = ledger.gpu
     is_sized = holdings.is_sized(model, gpu)
-    if model.attempt or not is_sized:
-        ledger.uncounted |= {model}
+    if model.attempt:
+        ledger.doubts[model] = commitment - holdings.held_by(model, gpu)
+    elif not is_sized:
+        ledger.doubts[model] = gpu.in_use
     if _is_on_its_way_out(state, model):
         ledger.returning += commitment if is_sized else _most_yet_to_come(state, model, gpu)
         return
@@ -223,6 +224,10 @@ def _settle(state: State, gpu: GpuTracker) -> None:
 
 def _forget_outdated_counts(state: State, gpu: GpuTracker) -> None:
     """A server that queues jobs may free memory after its last job, and its list does not show all of that."""
-    for model in holdings.models_on(state, gpu):
+    # A server may overstate a model that was not measured, so only the others can prove that.
+    measured = [model for model in holdings.models_on(state, gpu) if model.place.pids or model.copy.counted]
+    if sum(holdings.held_by(model, gpu) for model in measured) <= gpu.in_use + STEADY_BYTES:
+        return
+    for model in measured:
         if model.traits.queues_jobs and not model.eviction and gpu.fell_at > model.attempt_ended_at:
             model.copy.counted = {}

@@ -100,6 +100,7 @@ class LoadedCopy:
     options: set[str] = field(default_factory=set)  # The `Use.options` that it is known to serve without a reload.
     outcome: LoadOutcome | None = None  # None until the load has been checked.
     counted: dict[str, int] = field(default_factory=dict)  # What the counters showed it to take, by GPU.
+    unlisted: dict[str, int] = field(default_factory=dict)  # Failing that, what it may hold beyond its listed size.
     gpus: tuple[str, ...] = ()  # Where it landed, as far as its load showed.
     load_s: float | None = None
     has_spilled: bool = False  # It is partly on the CPU for want of room, and not by choice.
