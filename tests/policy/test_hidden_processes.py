@@ -187,3 +187,14 @@ def test_a_server_that_overstates_its_model_does_not_make_comfyuis_size_unknown(
     world.run(5).take("browser", 0)
     use(world.run(10), "comfyui", "icon", work_s=3)
     assert world.told("loaded")[-1].took_bytes == 5 * GIB
+
+
+def test_a_load_is_not_measured_just_after_a_model_that_no_list_showed():
+    world = use(one_card(), "ollama", "chat")
+    world.release_s = 1
+    world.servers["ollama"].load_s = 0.3
+    world.servers["ollama"].jumps = True
+    world.request("ollama", "chat", 0.3, keep_alive_s=0)
+    world.request("ollama", "small", 0.01, keep_alive_s=0)
+    use(world.run(0.4), "llama", "helper")
+    assert set(learnt(world, "llama").values()) <= {9}

@@ -1,7 +1,7 @@
 """Tells from a GPU's counters what one load took, and whether anything else moved them meanwhile."""
 
 from vrammon.policy.gpus.baselines import STEP_BYTES
-from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.gpus.tracker import RELEASE_S, GpuTracker
 from vrammon.policy.models import holdings, reservations
 from vrammon.policy.state.loads import Promise, Tally
 from vrammon.policy.state.model import ModelRecord
@@ -26,6 +26,8 @@ def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
         tally.is_clean = all(holdings.is_measured(model, gpu) for gpu in state.gpus_named(model.place.gpus))
     if any(gpu.pending_release for gpu in _readable(state)):
         tally.is_clean = False  # The counters may have shown that release already.
+    if any(_has_just_gone_unlisted(state, other) for other in state.models()):
+        tally.is_clean = False  # Nothing tells how much of its memory is still in the counters.
     # A scan from before the counters last moved gives other models the wrong sizes.
     if state.processes and any(state.scanned_at < gpu.moved_at for gpu in state.gpus_named(promise.bytes)):
         tally.is_clean = False
@@ -90,6 +92,13 @@ def _unsure_bytes(state: State, model: ModelRecord) -> dict[str, int]:
     if not model.listed or model.place.pids or model.copy.counted:
         return {}
     return {gpu.id: gpu.unexplained for gpu in state.gpus_of(model) if gpu.unexplained}
+
+
+def _has_just_gone_unlisted(state: State, model: ModelRecord) -> bool:
+    """Whether a model that is unloaded after each request has come and gone between two lists."""
+    if model.listed or model.usage.keep_alive_s != 0 or model.history.evicted_at >= model.attempt_ended_at:
+        return False
+    return state.now - model.attempt_ended_at < RELEASE_S
 
 
 def _may_spoil(other: ModelRecord, gpu: GpuTracker, promise: Promise) -> bool:
