@@ -15,6 +15,7 @@ LOADING_S = 0.25
 AWAITED_S = 0.5
 USUAL_S = 2.0
 STILL_S = 10.0  # While no memory moves, for a list that loses nothing by waiting.
+DATING_S = 3.0  # The same, for a list by whose time a use is dated.
 STILL_INTERVALS = 10
 EARLY_S = 0.05  # A list that is nearly due shares the reading's wake-up.
 
@@ -108,8 +109,9 @@ def _listing_period_s(state: State, server: ServerRecord) -> float:
         return AWAITED_S
     if server.up and any(gpu.fell_at > server.asked_at for gpu in state.gpus.values()):
         return AWAITED_S  # One of its models may have gone by itself.
-    if _is_still(state, server) and server.traits.remembers_use and not _must_date_uses(server):
-        return max(USUAL_S, min(STILL_S, STILL_INTERVALS * state.settings.interval_s))
+    if server.traits.remembers_use and _is_still(state, server):
+        longest_s = DATING_S if _must_date_uses(server) else STILL_S
+        return max(USUAL_S, min(longest_s, STILL_INTERVALS * state.settings.interval_s))
     return USUAL_S
 
 
