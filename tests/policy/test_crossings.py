@@ -1,20 +1,13 @@
 """Demands, loads and observations that cross each other. The random stories found each of these."""
 
-from tests.support.gated import household
+from tests.support.gated import household, measured
 from tests.support.machines import DGPU, DGPU2
 from tests.support.world import World
 from tests.support.world.llama import WITH_FIT
 from vrammon.policy.actions import ScanProcesses
-from vrammon.values.text import GIB
 
 LONG_CONTEXT = "num_ctx=16384"
 IMPATIENT = {"eviction": {"min_idle": 0, "turn": "3s"}}
-
-
-def measured(world, model):
-    return {
-        each.variant: sum(each.bytes.values()) / GIB for each in world.sizes.sizes if model in (each.server, each.model)
-    }
 
 
 def test_a_victims_older_request_does_not_take_back_the_room_that_was_made():

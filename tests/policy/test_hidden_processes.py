@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.gated import measured
 from tests.support.machines import DGPU, DGPU2
 from tests.support.world import World
 from vrammon.values.demands import UnloadDemand
@@ -31,12 +32,6 @@ def use(world, server, name, **options):
     return world.run(30)
 
 
-def learnt(world, server):
-    """Returns the GiB that are remembered for each variant of the server's models."""
-    sizes = (size for size in world.sizes.sizes if size.server == server)
-    return {size.variant: sum(size.bytes.values()) / GIB for size in sizes}
-
-
 @pytest.mark.parametrize("after_s", [1.0, 2.0])
 def test_a_load_is_not_measured_while_a_neighbour_is_evicted(after_s):
     world = use(one_card(), "ollama", "small")
@@ -45,7 +40,7 @@ def test_a_load_is_not_measured_while_a_neighbour_is_evicted(after_s):
     world.run(after_s).ask(UnloadDemand(("small",)))
     world.run(30)
     assert world.evicted == ["small"]
-    assert set(learnt(world, "llama").values()) <= {9}
+    assert set(measured(world, "llama").values()) <= {9}
 
 
 @pytest.mark.parametrize("work_s", [3.2, 3.25])
@@ -55,7 +50,7 @@ def test_a_load_is_not_measured_while_a_neighbour_expires(work_s):
     world.request("llama", "helper")
     use(world, "ollama", "small", work_s=work_s, keep_alive_s=0)
     assert not world.servers["ollama"].models
-    assert set(learnt(world, "llama").values()) <= {9}
+    assert set(measured(world, "llama").values()) <= {9}
 
 
 def test_what_an_unmeasured_model_holds_beyond_its_listed_weights_is_not_granted():
@@ -75,7 +70,7 @@ def test_a_peak_allows_for_what_comfyui_held_before_vrammon_started():
     world.servers["comfyui"].listed_share = 0
     use(world, "comfyui", "icon", work_s=3)
     use(world.restart().run(10), "comfyui", "photo", work_s=3)
-    assert learnt(world, "comfyui")["photo"] == 18
+    assert measured(world, "comfyui")["photo"] == 18
 
 
 def test_comfyui_does_not_count_the_context_of_llama_cpp_as_its_own():
@@ -102,7 +97,7 @@ def test_a_model_that_is_evicted_from_two_cards_does_not_spoil_the_count_of_the_
     world.servers["ollama"].load_s = 2  # The eviction gets its receipt meanwhile.
     use(world, "ollama", "chat")
     assert world.evicted == ["coder"]
-    assert list(learnt(world, "ollama").values()) == [14]
+    assert list(measured(world, "ollama").values()) == [14]
 
 
 def test_comfyui_does_not_count_on_memory_that_it_freed_after_its_job():
@@ -149,11 +144,11 @@ def test_a_peak_that_may_have_included_a_game_is_lowered_by_the_next_job():
     world.servers["comfyui"].sizes["photo"] = (4, 8)
     use(world, "comfyui", "icon", work_s=3).take("game", 10)
     use(world.restart().run(10), "comfyui", "photo", work_s=3)
-    assert learnt(world, "comfyui")["photo"] == 18
+    assert measured(world, "comfyui")["photo"] == 18
 
     world.take("game", 0)
     use(world.run(60), "comfyui", "photo", work_s=3)
-    assert learnt(world, "comfyui")["photo"] == 8
+    assert measured(world, "comfyui")["photo"] == 8
 
 
 def test_a_small_load_in_progress_does_not_cancel_what_comfyui_holds():
@@ -177,7 +172,7 @@ def test_noise_in_the_memory_of_an_apu_does_not_put_off_the_check_of_a_load():
         world.run(0.3)
         if step == 10:
             world.request("llama", "helper")
-    assert list(learnt(world, "ollama").values()) == [8]
+    assert list(measured(world, "ollama").values()) == [8]
 
 
 def test_a_server_that_overstates_its_model_does_not_make_comfyuis_size_unknown():
@@ -197,4 +192,4 @@ def test_a_load_is_not_measured_just_after_a_model_that_no_list_showed():
     world.request("ollama", "chat", 0.3, keep_alive_s=0)
     world.request("ollama", "small", 0.01, keep_alive_s=0)
     use(world.run(0.4), "llama", "helper")
-    assert set(learnt(world, "llama").values()) <= {9}
+    assert set(measured(world, "llama").values()) <= {9}

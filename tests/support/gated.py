@@ -1,6 +1,7 @@
 """A simulated world with a gate before each server."""
 
 from tests.support.world import World
+from vrammon.values.text import GIB
 
 
 def gated(sizes=None, *, traits=None, **options):
@@ -35,3 +36,10 @@ def household(*, visible=True, **options):
     world.add_llama({"coder": 16, "helper": 11})
     world.add_comfyui({"render": (6, 18)})
     return world.run(1)
+
+
+def measured(world, model):
+    """Returns the GiB that are remembered for each variant of a model, or of a server's models."""
+    return {
+        each.variant: sum(each.bytes.values()) / GIB for each in world.sizes.sizes if model in (each.server, each.model)
+    }

@@ -163,7 +163,7 @@ def _may_have_gone(state: State, model: ModelRecord) -> bool:
     expires_at = model.expires_at
     if expires_at is not None and model.server.answered_at < expires_at + EXPIRY_S <= state.now + EXPIRY_S:
         return True
-    return any(gpu.fell_at > model.server.answered_at for gpu in state.gpus_of(model))
+    return holdings.has_fallen_since_list(model, state.gpus_of(model))
 
 
 def _is_expiring(state: State, model: ModelRecord) -> bool:

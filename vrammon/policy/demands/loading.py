@@ -243,9 +243,7 @@ def _make_room(state: State, demand: Demand, fit: Fit, swap: swapping.Swap, wait
         return Wait(f"Waiting for room, which is not made during a {mode}", is_for_others=True)
     result = _wait_or_evict(state, demand, fit, swap, is_short=is_short)
     # A listed model that has gone since would be counted twice: as free memory, and as memory that the load takes over.
-    may_have_gone = any(
-        gpu.fell_at > own.server.answered_at for gpu in gpus for own in (model, *swap.dropped) if own.listed
-    )
+    may_have_gone = any(holdings.has_fallen_since_list(own, gpus) for own in (model, *swap.dropped) if own.listed)
     if result is None and (may_have_gone or not demand.observation.is_fresh):
         result = plans.observe(state, demand)
     if result is not None:

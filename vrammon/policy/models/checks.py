@@ -30,7 +30,7 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
     verdict = verdicts.classify(state, model, attempt, measurement, gpus)
     copy = model.copy
     copy.has_worked = attempt.has_work
-    copy.is_empty = verdict.outcome == "cpu" and _may_be_unfilled(model, attempt)
+    copy.is_empty = verdict.outcome == "cpu" and holdings.may_be_unfilled(model, attempt)
     if copy.is_empty:
         verdict = verdicts.Verdict("unknown")
     attempt.outcome = verdict.outcome
@@ -172,12 +172,11 @@ def _most_held(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
 
 
 def _repeats_a_measured_load(model: ModelRecord, attempt: LoadAttempt) -> bool:
-    return attempt.need.source == "measured" and not model.traits.queues_jobs and not _may_be_unfilled(model, attempt)
-
-
-def _may_be_unfilled(model: ModelRecord, attempt: LoadAttempt) -> bool:
-    """Whether it is a service that may take its memory only with its first work."""
-    return model.traits.is_service and not attempt.has_work
+    return (
+        attempt.need.source == "measured"
+        and not model.traits.queues_jobs
+        and not holdings.may_be_unfilled(model, attempt)
+    )
 
 
 def _room_of(model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, gpus: list[GpuTracker]) -> int:

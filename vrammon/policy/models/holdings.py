@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.state.loads import LoadAttempt
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 
@@ -48,9 +49,19 @@ def is_measured(model: ModelRecord, gpu: GpuTracker) -> bool:
     return is_sized(model, gpu) and not model.traits.lists_weights
 
 
+def has_fallen_since_list(model: ModelRecord, gpus: Iterable[GpuTracker]) -> bool:
+    """Whether memory has come back since the model's server was listed, so that the model may have gone."""
+    return any(gpu.fell_at > model.server.answered_at for gpu in gpus)
+
+
 def may_be_reloading(model: ModelRecord, gpus: Iterable[GpuTracker]) -> bool:
-    """Whether memory has come back since the model was listed, so that its requests may be loading it again."""
-    return model.usage.requests > 0 and any(gpu.fell_at > model.server.answered_at for gpu in gpus)
+    """Whether the model may have gone, and its requests be loading it again."""
+    return model.usage.requests > 0 and has_fallen_since_list(model, gpus)
+
+
+def may_be_unfilled(model: ModelRecord, attempt: LoadAttempt) -> bool:
+    """Whether it is a service that may take its memory only with its first work."""
+    return model.traits.is_service and not attempt.has_work
 
 
 def _is_present(model: ModelRecord, gpu: GpuTracker) -> bool:

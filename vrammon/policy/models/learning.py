@@ -98,8 +98,7 @@ def _learn_whole(state: State, model: ModelRecord, attempt: LoadAttempt, size: S
     if attempt.load and attempt.load.is_elastic:
         size = _smallest_form(model, size)
     if earlier:
-        # A service that has had no work may not have taken its memory yet.
-        if model.traits.is_service and not attempt.has_work and _total(earlier) > _total(size):
+        if holdings.may_be_unfilled(model, attempt) and _total(earlier) > _total(size):
             return
         # What a spill showed does not hold for a model that has since become smaller.
         has_shrunk = earlier.whole and _total(size) < _total(earlier) - SPILL_STEP_BYTES
@@ -149,10 +148,16 @@ def _learn_jobs(state: State, model: ModelRecord, attempt: LoadAttempt, peak: Si
         size = structs.replace(peak, variant=variant, bytes=most, certain=0, whole=not unsure)
         earlier = sizes.remembered(state, model, variant)
         is_alone = len(attempt.variants) == 1
-        if earlier is None or (is_alone and began_empty) or variant in model.failures:
+        is_repeat = is_alone and attempt.earlier_variant == variant
+        if (
+            earlier is None
+            or (is_alone and began_empty)
+            or variant in model.failures
+            or (is_repeat and _total(peak) > _total(earlier))
+        ):
             is_better = True
-        elif is_alone and attempt.earlier_variant == variant and (earlier.whole or _total(peak) > _total(earlier)):
-            is_better = _total(peak) > _total(earlier)  # Cached results may have spared it its peak.
+        elif is_repeat and earlier.whole:
+            is_better = False  # Cached results may have spared it its peak.
         else:
             is_better = _total(size) < _total(earlier)  # The peak may have been another job's.
         if is_better:

@@ -213,10 +213,8 @@ def _is_settled(state: State, gpu: GpuTracker) -> bool:
 def _settle(state: State, gpu: GpuTracker) -> None:
     if gpu.free is None:
         return
+    _forget_outdated_counts(state, gpu)
     held = _held_by_models(state, gpu)
-    if held > gpu.in_use + STEADY_BYTES:
-        _forget_outdated_counts(state, gpu)
-        held = _held_by_models(state, gpu)
     explained = held + gpu.pending_release + _other_processes(state, gpu) + _host_share(state, gpu)
     # A server may overstate its models. Crediting the difference would outlast them.
     gpu.unexplained = max(0, gpu.in_use - explained)

@@ -246,11 +246,6 @@ class ModelRecord:
         aliases = self.listed.aliases if self.listed else ()
         return folded(name) in map(folded, (self.traits.name, self.name, *aliases))
 
-    def account_on(self, gpu: str) -> Account | None:
-        if self.eviction and self.eviction.receipt.gpu == gpu:
-            return self.eviction.account
-        return None
-
 
 class RunningRequest(NamedTuple):
     """A request that a gate has forwarded."""
