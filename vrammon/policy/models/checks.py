@@ -3,17 +3,16 @@
 from msgspec import structs
 
 from vrammon.policy import notifications
-from vrammon.policy.gpus.baselines import STEP_BYTES
 from vrammon.policy.gpus.tracker import GpuTracker
 from vrammon.policy.models import habits, holdings, learning, locating, tallies, verdicts
 from vrammon.policy.models.locating import LEAST_SHARE_OF_LISTED
+from vrammon.policy.models.tallies import NOISE_BYTES
 from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.reports import LoadOutcome
-from vrammon.values.text import GIB, MIB, size_text
+from vrammon.values.text import GIB, size_text
 
-NOISE_BYTES = 256 * MIB  # How far a desktop moves the counters by itself.
 CONTEXT_BYTES = 3 * GIB // 2  # The most that a process holds beyond the size that its server lists.
 
 
@@ -24,7 +23,7 @@ def check(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
         attempt.load = structs.replace(attempt.load, is_elastic=False, estimate=None)
         model.copy.load = attempt.load
     measurement = _measure(state, model, attempt)
-    _locate(state, model, attempt, measurement)
+    locating.locate(state, model, attempt, measurement)
     gpus = verdicts.gpus_seen_by(state, model, attempt, measurement)
     room = _room_of(model, attempt, measurement, gpus)
     verdict = verdicts.classify(state, model, attempt, measurement, gpus)
@@ -93,13 +92,13 @@ def _counted(state: State, model: ModelRecord, attempt: LoadAttempt) -> Measurem
         return None
     if any(gpu.pending_release for gpu in state.gpus_named(growth)):
         return None  # The load's growth may have hidden that release.
-    return Measurement(_on_likely_gpus(growth, attempt), "counters")
+    return Measurement(tallies.on_likely_gpus(growth, attempt), "counters")
 
 
 def _measure_jobs(state: State, model: ModelRecord, attempt: LoadAttempt) -> Measurement | None:
     """Returns the peak. Scans may miss a short one, which the counters show."""
     tally = attempt.tally
-    peak = _on_likely_gpus(tally.peak, attempt)
+    peak = tallies.on_likely_gpus(tally.peak, attempt)
     if not tally.process_peak:
         return Measurement(peak, "counters") if tally.is_clean and peak else None
     held = sum(size or 0 for size in model.place.gpus.values())
@@ -111,72 +110,6 @@ def _measure_jobs(state: State, model: ModelRecord, attempt: LoadAttempt) -> Mea
             return None  # Either the scans missed the peak, or it was another program's.
         return Measurement(tally.process_peak, "process")
     return Measurement({gpu: max(size, peak.get(gpu, 0)) for gpu, size in tally.process_peak.items()}, "process")
-
-
-def _on_likely_gpus(growth: dict[str, int], attempt: LoadAttempt) -> dict[str, int]:
-    """Leaves out growth that is too small to be the load's, or on a GPU that its server does not use."""
-    promised = attempt.promise.bytes
-    least = STEP_BYTES if len(promised) == 1 else NOISE_BYTES
-    likely = {gpu: size for gpu, size in growth.items() if size >= least and gpu in promised}
-    return likely or {gpu: size for gpu, size in growth.items() if size >= NOISE_BYTES}
-
-
-def _locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
-    """Notes what the counters showed, for a model whose processes cannot be seen."""
-    model.copy.counted = {}
-    if model.place.pids or not model.listed or model.listed.device != "gpu":
-        return
-    if attempt.is_granted:
-        _locate_by_growth(state, model, attempt, measurement)
-    if not model.place.gpus:
-        model.copy.gpus = locating.deduce(state, model)
-        state.join()
-    if not model.copy.counted:
-        _allow_for_unlisted(state, model, attempt)
-
-
-def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
-    assert model.listed
-    growth = _on_likely_gpus(tallies.growth(state, model, attempt.tally), attempt)
-    if measurement and measurement.source == "counters" and not attempt.tally.unsure:
-        model.copy.counted = growth
-    elif not model.listed.on_cpu and _repeats_a_measured_load(model, attempt) and _is_as_expected(state, model):
-        model.copy.counted = {gpu: size for gpu, size in attempt.promise.lasting.items() if size}
-    model.copy.gpus = tuple(model.copy.counted or growth) or model.copy.gpus
-    state.join()
-
-
-def _is_as_expected(state: State, model: ModelRecord) -> bool:
-    """Whether each GPU has enough memory in use for the share that was expected there."""
-    assert model.attempt
-    expected = model.attempt.promise.lasting
-    return all(_most_held(state, model, gpu) >= expected[gpu.id] // 2 for gpu in state.gpus_named(expected))
-
-
-def _allow_for_unlisted(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
-    """Counts what the model may hold beyond its listed size as unexplained, until the GPU next settles."""
-    promise = attempt.promise
-    for gpu in state.gpus_named(promise.bytes):
-        held = holdings.held_by(model, gpu)
-        most = promise.lasting.get(gpu.id, promise.bytes[gpu.id])
-        unexplained = gpu.unexplained or 0
-        in_use = _most_held(state, model, gpu) - unexplained
-        unlisted = max(0, min(most, in_use) - held)
-        model.copy.unlisted[gpu.id] = unlisted
-        gpu.unexplained = unexplained + unlisted
-
-
-def _most_held(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
-    """Returns the bytes in use that no other model holds, since a release that is awaited may have happened."""
-    return tallies.beyond_other_models(state, model, gpu) + gpu.pending_release
-
-
-def _repeats_a_measured_load(model: ModelRecord, attempt: LoadAttempt) -> bool:
-    return (
-        attempt.need.source == "measured"
-        and not model.traits.queues_jobs
-        and not holdings.may_be_unfilled(model, attempt)
-    )
 
 
 def _room_of(model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None, gpus: list[GpuTracker]) -> int:

@@ -1,6 +1,8 @@
-"""Tells on which of several GPUs a model is, when neither its processes nor its load were seen."""
+"""Tells on which GPUs a model is, and what it may hold there, when its processes cannot be seen."""
 
-from vrammon.policy.models import sizes, tallies
+from vrammon.policy.gpus.tracker import GpuTracker
+from vrammon.policy.models import holdings, sizes, tallies
+from vrammon.policy.state.loads import LoadAttempt, Measurement
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.text import MIB
@@ -9,7 +11,66 @@ LEAST_PART_BYTES = 256 * MIB  # Less than this on a GPU is not taken for a part 
 LEAST_SHARE_OF_LISTED = 0.3  # Ollama lists its budget, of which a model with a long context holds half.
 
 
-def deduce(state: State, model: ModelRecord) -> tuple[str, ...]:
+def locate(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
+    """Notes what the counters showed, for a model whose processes cannot be seen."""
+    model.copy.counted = {}
+    if model.place.pids or not model.listed or model.listed.device != "gpu":
+        return
+    if attempt.is_granted:
+        _locate_by_growth(state, model, attempt, measurement)
+    if not model.place.gpus:
+        model.copy.gpus = _deduce(state, model)
+        state.join()
+    if not model.copy.counted:
+        _allow_for_unlisted(state, model, attempt)
+
+
+def _locate_by_growth(state: State, model: ModelRecord, attempt: LoadAttempt, measurement: Measurement | None) -> None:
+    assert model.listed
+    growth = tallies.on_likely_gpus(tallies.growth(state, model, attempt.tally), attempt)
+    if measurement and measurement.source == "counters" and not attempt.tally.unsure:
+        model.copy.counted = growth
+    elif (
+        not model.listed.on_cpu and _repeats_a_measured_load(model, attempt) and _is_as_expected(state, model, attempt)
+    ):
+        model.copy.counted = {gpu: size for gpu, size in attempt.promise.lasting.items() if size}
+    model.copy.gpus = tuple(model.copy.counted or growth) or model.copy.gpus
+    state.join()
+
+
+def _is_as_expected(state: State, model: ModelRecord, attempt: LoadAttempt) -> bool:
+    """Whether each GPU has enough memory in use for the share that was expected there."""
+    expected = attempt.promise.lasting
+    return all(_held_by_no_other(state, model, gpu) >= expected[gpu.id] // 2 for gpu in state.gpus_named(expected))
+
+
+def _allow_for_unlisted(state: State, model: ModelRecord, attempt: LoadAttempt) -> None:
+    """Counts what the model may hold beyond its listed size as unexplained, until the GPU next settles."""
+    promise = attempt.promise
+    for gpu in state.gpus_named(promise.bytes):
+        held = holdings.held_by(model, gpu)
+        most = promise.lasting.get(gpu.id, promise.bytes[gpu.id])
+        unexplained = gpu.unexplained or 0
+        in_use = _held_by_no_other(state, model, gpu) - unexplained
+        unlisted = max(0, min(most, in_use) - held)
+        model.copy.unlisted[gpu.id] = unlisted
+        gpu.unexplained = unexplained + unlisted
+
+
+def _held_by_no_other(state: State, model: ModelRecord, gpu: GpuTracker) -> int:
+    """Returns the bytes in use that no other model holds, since a release that is awaited may have happened."""
+    return tallies.beyond_other_models(state, model, gpu) + gpu.pending_release
+
+
+def _repeats_a_measured_load(model: ModelRecord, attempt: LoadAttempt) -> bool:
+    return (
+        attempt.need.source == "measured"
+        and not model.traits.queues_jobs
+        and not holdings.may_be_unfilled(model, attempt)
+    )
+
+
+def _deduce(state: State, model: ModelRecord) -> tuple[str, ...]:
     """Returns the GPUs that the model must be on, by its server's rule and by what they hold, or else nothing."""
     choice = model.traits.gpu_choice
     has_gate = model.traits.gated or bool(model.traits.gate_ports)  # The first list comes before the gate opens.

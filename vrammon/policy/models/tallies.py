@@ -3,9 +3,12 @@
 from vrammon.policy.gpus.baselines import STEP_BYTES
 from vrammon.policy.gpus.tracker import RELEASE_S, GpuTracker
 from vrammon.policy.models import holdings, reservations
-from vrammon.policy.state.loads import Promise, Tally
+from vrammon.policy.state.loads import LoadAttempt, Promise, Tally
 from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
+from vrammon.values.text import MIB
+
+NOISE_BYTES = 256 * MIB  # How far a desktop moves the counters by itself.
 
 
 def begin(state: State, model: ModelRecord, promise: Promise) -> Tally:
@@ -59,6 +62,14 @@ def growth(state: State, model: ModelRecord, tally: Tally) -> dict[str, int]:
     """Returns, by GPU, what the model holds by the counters."""
     gpus = (gpu for gpu in _readable(state) if gpu.id in tally.start)
     return {gpu.id: beyond_other_models(state, model, gpu) - tally.start[gpu.id] for gpu in gpus}
+
+
+def on_likely_gpus(growth: dict[str, int], attempt: LoadAttempt) -> dict[str, int]:
+    """Leaves out growth that is too small to be the load's, or on a GPU that its server does not use."""
+    promised = attempt.promise.bytes
+    least = STEP_BYTES if len(promised) == 1 else NOISE_BYTES
+    likely = {gpu: size for gpu, size in growth.items() if size >= least and gpu in promised}
+    return likely or {gpu: size for gpu, size in growth.items() if size >= NOISE_BYTES}
 
 
 def is_growing(state: State, model: ModelRecord, tally: Tally) -> bool:
