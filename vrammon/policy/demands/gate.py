@@ -2,7 +2,7 @@
 
 from vrammon.policy import notifications
 from vrammon.policy.actions import Examine
-from vrammon.policy.demands import loading, restore, running, warm_loading
+from vrammon.policy.demands import loading, restore, running, waits, warm_loading
 from vrammon.policy.demands.plans import Evict, Plan, observe, wait_for_unload
 from vrammon.policy.models import holdings, sizes
 from vrammon.policy.room import queue
@@ -51,7 +51,7 @@ def _plan(state: State, demand: Demand, request: GateRequest, server: ServerReco
         return _plan_for_resident(state, demand, request, model, waiting)
     if model and model.key in waiting.awaited:
         return _follow(demand, model, waiting)
-    if load and not server.up and state.now - server.answered_at >= loading.SILENCE_S:
+    if load and not server.up and state.now - server.answered_at >= waits.SILENCE_S:
         return _plan_without_list(state, demand, server)
     # Nothing is evicted for a server that has stopped answering since it was asked.
     if examination is None or load is None or server.failed_at > examination.asked_at:

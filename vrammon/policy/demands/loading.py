@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from vrammon.policy.demands import plans, running, swapping
+from vrammon.policy.demands import plans, running, swapping, waits
 from vrammon.policy.demands.plans import Evict, Plan, Victim
 from vrammon.policy.gpus.baselines import SIGNIFICANT_BYTES, STEP_BYTES
-from vrammon.policy.gpus.tracker import RELEASE_S
 from vrammon.policy.models import holdings, receipts, sizes
 from vrammon.policy.room import fitting, ledger, queue, victims
 from vrammon.policy.room.fitting import Fit
@@ -13,15 +12,13 @@ from vrammon.policy.room.ledger import Ledger
 from vrammon.policy.room.queue import Queue
 from vrammon.policy.state.demand import Demand, Wait
 from vrammon.policy.state.loads import Promise
-from vrammon.policy.state.model import ModelRecord, ServerRecord
+from vrammon.policy.state.model import ModelRecord
 from vrammon.policy.state.store import State
 from vrammon.values.launches import Answer
 from vrammon.values.models import Load
 from vrammon.values.text import size_text
 
-SILENCE_S = 30.0  # A server that has stopped answering is waited for this long, since its models could then be evicted.
 UNREADABLE_S = 5.0  # A GPU that has just become unreadable is waited for this long, since one reading may fail.
-MOST_NAMED = 3
 
 
 def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: Queue) -> Plan:
@@ -43,7 +40,7 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
     chosen = _choose(fit, swap.outgoing, in_order)
     is_enough = chosen is not None
     if chosen is None:
-        if not _is_passive(state, model) and (wait := _why_more_may_come(state, demand, fit, waiting)):
+        if not _is_passive(state, model) and (wait := waits.why_more_may_come(state, demand, fit, waiting)):
             return wait
         is_enough = fit.need.least <= most
         chosen = in_order if _deserves_everything(state, fit, most) else []
@@ -51,7 +48,7 @@ def plan(state: State, demand: Demand, model: ModelRecord, load: Load, waiting: 
         chosen = []
         is_enough = False
     if not is_enough and must_have_room(model):
-        return Wait(f"Waiting for room, which is held by {_users_of(state, fit)}", is_for_others=True)
+        return Wait(f"Waiting for room, which is held by {waits.users_of(state, fit)}", is_for_others=True)
     if swapping.is_left_to_server(state, fit, [*swap.outgoing, *chosen], waiting):
         swap = swapping.Swap([*swap.outgoing, *chosen], [], is_unattended=True)
     else:
@@ -176,53 +173,6 @@ def must_have_room(model: ModelRecord) -> bool:
     return model.traits.needs_restore and not model.traits.is_service and not model.listed
 
 
-def _why_more_may_come(state: State, demand: Demand, fit: Fit, waiting: Queue) -> Wait | None:
-    """Returns what is worth waiting for when all the models that may be evicted are not enough."""
-    for books in fit.ledgers:
-        if books.gpu.awaits_release:
-            return _wait_for_release()
-        if waiting.is_claimed(books.gpu.id):
-            return Wait(f"Waiting behind an earlier request, for {_users_of(state, fit)}", is_for_others=True)
-        if launches := _launches_on(state, books):
-            reason = f"Waiting for {', '.join(launches)}, for which memory is reserved"
-            if fit.need.bytes is None:
-                reason += "; its own size is unknown, so it needs the whole GPU (see models[].needs)"
-            return Wait(reason, is_for_others=True)
-    if _may_be_in_flux(state, demand, fit):
-        return Wait()
-    if server := _just_fallen_silent(state, fit):
-        return Wait(f"Waiting for {server.traits.name} to answer", is_for_others=True)
-    return None
-
-
-def _may_be_in_flux(state: State, demand: Demand, fit: Fit) -> bool:
-    """Whether what looks like another program's memory may be that of a load which was never listed, and has ended."""
-    gpus = [books.gpu for books in fit.ledgers]
-    has_moved = any(state.now - gpu.steady_since < RELEASE_S and gpu.unexplained for gpu in gpus)
-    if fit.need.bytes is None or not has_moved:
-        return False
-    demand.doubted_at = demand.doubted_at or state.now
-    return state.now - demand.doubted_at < RELEASE_S  # A game may never hold still.
-
-
-def _launches_on(state: State, books: Ledger) -> list[str]:
-    """Returns the names of the launches that hold a reservation there, or have yet to take theirs."""
-    names = []
-    for name, outstanding in books.launches.items():
-        reservation = state.reservations[name]
-        if outstanding or (reservation.hold and reservation.bytes[books.gpu.id]):
-            names.append(reservation.who)
-    return list(dict.fromkeys(names))
-
-
-def _just_fallen_silent(state: State, fit: Fit) -> ServerRecord | None:
-    for books in fit.ledgers:
-        for model in books.commitments:
-            if model.server.up is False and state.now - model.server.answered_at < SILENCE_S:
-                return model.server
-    return None
-
-
 def _deserves_everything(state: State, fit: Fit, most: int) -> bool:
     """Whether a load that is not known to fit should get all the room that can be made."""
     # A service has a pause after each failed start instead, and its fault may have been mended since.
@@ -275,7 +225,7 @@ def _wait_or_evict(
             return plans.wait_for_work(rival)._replace(is_for_own_server=True)
         return _wait_for_own_answers(demand, model)
     if is_short and any(gpu.awaits_release for gpu in gpus):
-        return _wait_for_release()
+        return waits.for_release()
     if wait := plans.take_turns(state, demand, swap.outgoing, lambda other: _why_not_due(state, demand, other)):
         is_for_own_server = all(swapping.is_own(demand, other) for other in swap.outgoing)
         return wait._replace(is_for_own_server=is_for_own_server)
@@ -284,7 +234,7 @@ def _wait_or_evict(
     if swap.evicted:
         return plans.evict_next(state, swap.evicted, gpus)
     if is_short and any(books.returning for books in fit.ledgers):
-        return _wait_for_return(state, fit)
+        return waits.for_return(state, fit)
     return None
 
 
@@ -295,21 +245,6 @@ def _wait_for_own_answers(demand: Demand, model: ModelRecord) -> Wait | None:
     demand.closes |= {model.key}
     reason = f"Waiting for {model.name} to finish its answer, so that it can load with other options"
     return Wait(reason, is_for_others=True, is_for_own_server=True)
-
-
-def _wait_for_release() -> Wait:
-    return Wait("Waiting for the memory of a model that has just been unloaded")
-
-
-def _wait_for_return(state: State, fit: Fit) -> Wait:
-    for books in fit.ledgers:
-        if leaving := plans.on_their_way(state, books.gpu, patiently=True):
-            return plans.wait_for_unload(leaving[0])
-    for books in fit.ledgers:
-        for other in holdings.models_on(state, books.gpu):
-            if other.attempt and other is not fit.model:
-                return plans.wait_for_work(other)
-    return Wait(f"Waiting behind an earlier request, for {_users_of(state, fit)}", is_for_others=True)
 
 
 def _is_worth_sending(demand: Demand, promise: Promise) -> bool:
@@ -332,13 +267,3 @@ def _admit_without_room(state: State, demand: Demand, model: ModelRecord, load: 
     if demand.retry:
         return Answer()
     return running.admit(state, demand, model, sizes.need_of(state, model, load), Promise())
-
-
-def _users_of(state: State, fit: Fit) -> str:
-    names = []
-    for books in fit.ledgers:
-        holders, _ = state.ownership.holders_of(books.gpu.measure)
-        names += _launches_on(state, books)
-        names += [model.name for model in books.commitments]
-        names += [holder.name for holder in holders[:MOST_NAMED]]
-    return ", ".join(list(dict.fromkeys(names))[:MOST_NAMED]) or "other programs"
